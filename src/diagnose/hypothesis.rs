@@ -52,10 +52,9 @@ impl Hypothesis {
     pub fn prove(&self, scene: &Scene, before: &Assessment) -> Result<Option<f64>> {
         let after = Panel::new(scene, Some(self)).assess(scene, before.id)?;
         let gap = |assessment: &Assessment| {
-            let gaps = assessment
-                .comparisons
-                .iter()
-                .filter_map(|c| relative_size(&(&c.view.observed - &c.expected), &c.view.observed));
+            let gaps = assessment.comparisons.iter().filter_map(|c| {
+                relative_size(&(&*c.view.observed - &*c.expected), &c.view.observed)
+            });
             gaps.fold(0.0, f64::max)
         };
         let is_close = after

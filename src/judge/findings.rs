@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::extent::{self, runs};
-use super::noise::relative_gap;
 use super::panel::Assessment;
 use super::scene::Scene;
+use super::sums::relative_gap;
 use super::tokens::WrongToken;
 use crate::reference::{NodeId, Spread, Value};
 use crate::report::{Checkpoint, Extent, Finding, FindingKind, RankResult, Status};

@@ -99,7 +99,7 @@ pub fn compare(
     let generation = |b: usize| {
         let ((tokens, score), engine) = (greedy.texts[b].clone(), engine[b].clone());
         // The engine's logits at a choice that it made at padding are not known.
-        let is_scored = scene.recording.prompt_end(b) == scene.recording.first_choices[b];
+        let is_scored = scene.recording.prompt_ends[b] == scene.recording.first_choices[b];
         // The row of the logits that token `i` was chosen from.
         let row = |i: usize| {
             let t = paths[b].steps.get(i).filter(|&&t| t < positions)?;
@@ -176,7 +176,7 @@ struct Path {
 impl Path {
     fn of(scene: &Scene, batch: &Batch, b: usize) -> Self {
         let fed = &batch.sequences[scene.graph.stacks.len() - 1];
-        let first = scene.recording.prompt_end(b);
+        let first = scene.recording.prompt_ends[b];
         let given = fed.places(b).take_while(|&t| t <= first);
         let mut opening: Vec<u32> = given.map(|t| fed.ids[[b, t]]).collect();
         if opening.is_empty() {
@@ -248,8 +248,8 @@ impl Greedy<'_> {
         going.map(|b| self.texts[b].0.len()).min()
     }
 
-    /// Reads `logits`, of the positions from `first` on, for as long as `fed` is what greedy decoding would have fed. Row
-    /// `b` chooses its token `i` at position `step(b, i)`.
+    /// Reads `logits`, of the positions from `first` on, for as long as `fed` is what greedy
+    /// decoding would have fed. Row `b` chooses its token `i` at position `step(b, i)`.
     fn follow(
         &mut self,
         fed: &Sequence,

@@ -86,6 +86,18 @@ pub fn first_choices(trace: &Trace, graph: &Graph, batch: &Batch) -> Vec<usize> 
     (0..fed.ids.nrows()).map(of_row).collect()
 }
 
+/// For each row of a decoder-only model, where its prompt ends. That is where its first token is
+/// chosen, unless the engine chose at the padding on the prompt's right, and so lists no choice.
+pub fn prompt_ends(batch: &Batch, first_choices: &[usize]) -> Vec<usize> {
+    let of_row = |(b, &first): (usize, &usize)| {
+        let is_listed = matches!(batch.chosen.get([b, first]), Some(Some(_)));
+        let before = batch.sequences[0].places(b).rfind(|&t| t < first);
+        let after_gap = before.filter(|&t| is_listed && t + 1 < first);
+        after_gap.unwrap_or(first)
+    };
+    first_choices.iter().enumerate().map(of_row).collect()
+}
+
 fn sequence(
     config: &Config,
     (name, ids): (&str, &Array2<i64>),

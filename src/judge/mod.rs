@@ -14,6 +14,7 @@ mod excerpt;
 mod extent;
 mod findings;
 mod formats;
+mod gauge;
 mod generation;
 mod identity;
 mod inputs;
@@ -26,6 +27,7 @@ mod replay;
 mod residual;
 mod scene;
 mod sharding;
+mod sums;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -51,10 +53,10 @@ pub use dealing::alternatives;
 pub use excerpt::{Inferred, TOKENS, judge_excerpt};
 pub use extent::wrong_lines;
 pub use findings::UNEXPLAINED;
-pub use noise::relative_size;
 pub use panel::{Assessment, Comparison, Panel, Test};
 pub use replay::{Lane, Mistake, Replay};
 pub use scene::Scene;
+pub use sums::relative_size;
 pub use tokens::WrongToken;
 
 #[derive(Debug, Clone, Default)]
@@ -94,7 +96,7 @@ pub fn judge(
     trace: &Trace,
     options: &Options,
     explain: &mut Explain,
-    progress: &dyn Fn(usize, usize),
+    progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<Report> {
     let graph = reference::graph(&model.config);
     let declared = options.precision.or(trace.metadata.compute_dtype);
@@ -198,7 +200,7 @@ fn conduct(
     batch: &Batch,
     options: &Options,
     explain: &mut Explain,
-    progress: &dyn Fn(usize, usize),
+    progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<Report> {
     let (model, recording) = (walk.scene.model, walk.scene.recording);
     let mut report = blank(
@@ -218,10 +220,12 @@ fn conduct(
     let (total, logits) = (recording.graph.nodes.len(), recording.graph.logits());
     for (id, _) in recording.records() {
         // The f32 pass keeps up with the replay, so that each weight is loaded once for both.
-        let assessment = walk.assess(id, &mut |node| {
+        let mut along = |node| {
             progress(node, total);
             plain.advance(node.min(logits))
-        })?;
+        };
+        // On one of the pool's threads, which shares out work without a wait each time.
+        let assessment = rayon::scope(|_| walk.assess(id, Some(&mut along)))?;
         let (scene, assessment) = (&walk.scene, assessment.as_ref());
         let mut is_explained = false;
         if let Some((mut finding, suspect)) = suspect(scene, id, assessment) {

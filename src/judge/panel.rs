@@ -1,11 +1,16 @@
 //! Decides whether rounding explains one checkpoint.
 
-use anyhow::Result;
-use ndarray::{ArrayView2, Zip};
+use std::sync::Arc;
 
-use super::noise::{Deviations, Scores, relative_gap, relative_size};
+use anyhow::Result;
+use ndarray::Zip;
+use rayon::prelude::*;
+
+use super::gauge::{Deviations, Gauge, Measurement};
+use super::noise::Scores;
 use super::replay::{Along, Lane, Mistake, Replay};
 use super::scene::{Scene, Stretch};
+use super::sums::{self, relative_gap};
 use super::truncation;
 use super::view::View;
 use crate::reference::{AxisKind, Matrix, NodeId, Spread, Value, unit_roundoff};
@@ -39,7 +44,7 @@ pub enum Test {
 /// One view against the replay.
 pub struct Comparison {
     pub view: View,
-    pub expected: Matrix,
+    pub expected: Arc<Matrix>,
     /// Infinite at the elements that cannot be compared.
     pub sigma: Matrix,
     pub scores: Scores,
@@ -61,7 +66,7 @@ impl Comparison {
     /// `(x − expected)/σ`, 0 where there is no σ and infinite where `x` is not finite.
     pub fn z(&self, x: &Matrix) -> Matrix {
         Zip::from(x)
-            .and(&self.expected)
+            .and(&*self.expected)
             .and(&self.sigma)
             .map_collect(|&x, &r, &sigma| match (sigma.is_finite(), x.is_finite()) {
                 (false, _) => 0.0,
@@ -123,14 +128,8 @@ pub struct Panel<'m> {
 /// A view with what is known of its noise so far.
 struct Trial {
     view: View,
-    expected: Matrix,
-    deviations: Deviations,
-    sigma: Matrix,
-    /// The engine's.
-    scores: Scores,
-    /// The size of σ, relative to the tensor.
-    noise: Option<f64>,
-    replays: Vec<Scores>,
+    expected: Arc<Matrix>,
+    measured: Measurement,
 }
 
 impl<'m> Panel<'m> {
@@ -159,14 +158,14 @@ impl<'m> Panel<'m> {
     }
 
     pub fn assess(&mut self, scene: &Scene, id: NodeId) -> Result<Assessment> {
-        self.assess_along(scene, id, &mut |_| Ok(()))
+        self.assess_along(scene, id, None)
     }
 
     pub fn assess_along(
         &mut self,
         scene: &Scene,
         id: NodeId,
-        along: &mut Along,
+        along: Option<&mut Along>,
     ) -> Result<Assessment> {
         let stretch = scene.stretch(id);
         let mut is_tainted = false;
@@ -178,8 +177,12 @@ impl<'m> Panel<'m> {
         {
             is_tainted |= !scene.recording.is_finite(input)?;
         }
-        let first = self.first.compute_along(scene, id, along)?;
-        let views = View::all(scene, id, &first[0])?;
+        let (first, shards) = rayon::join(
+            || self.first.compute_along(scene, id, along),
+            || scene.recording.shards(id),
+        );
+        let first = first?;
+        let views = View::all(scene, id, &shards?, &first[0]);
         let mut comparisons = self.compare(scene, id, &first, views, is_tainted)?;
 
         let is_far_off =
@@ -246,96 +249,88 @@ impl<'m> Panel<'m> {
         let heads = scene.graph.section(id).axis.filter(|axis| {
             axis.kind == AxisKind::Heads && scene.graph.nodes[id].spread == Spread::Split
         });
-        let group = heads.map_or(GROUP, |axis| axis.unit_width);
-        let measure = |trial: &mut Trial| {
-            trial.sigma = trial.deviations.sigma(&trial.expected, group, unit);
-            if is_tainted {
-                // What an engine makes of a row that holds NaN or infinity is not defined.
-                let rows = Zip::from(trial.sigma.rows_mut())
-                    .and(trial.view.observed.rows())
-                    .and(trial.expected.rows());
-                rows.for_each(|mut sigma, observed, expected| {
-                    if !observed.iter().chain(expected).all(|x| x.is_finite()) {
-                        sigma.fill(f32::INFINITY);
-                    }
-                });
-            }
-            trial.scores = trial.score(trial.view.observed.view());
-            trial.noise = relative_size(&trial.sigma, &trial.expected);
+        let gauge = Gauge {
+            group: heads.map_or(GROUP, |axis| axis.unit_width),
+            unit,
+            is_tainted,
         };
-
-        let mut trials = Vec::new();
-        let mut is_clear = true;
-        for view in views {
-            let expected = view.of(&first[0]);
-            let rounded: Vec<_> = first[1..].iter().map(|value| view.part(value)).collect();
-            let mut deviations = Deviations::new(&expected);
-            for rounded in &rounded {
-                deviations.add(rounded.view(), &expected);
-            }
-            let mut trial = Trial {
+        let screen = |view: View| {
+            let expected = view.share(&first[0]);
+            let parts = Vec::from_iter(first[1..].iter().map(|value| view.part(value)));
+            let rounded = Vec::from_iter(parts.iter().map(|part| part.view()));
+            Trial {
+                measured: gauge.measure(&view.observed, &expected, None, &rounded),
                 view,
                 expected,
-                deviations,
-                sigma: Matrix::default((0, 0)),
-                scores: Scores::default(),
-                noise: None,
-                replays: Vec::new(),
-            };
-            measure(&mut trial);
-            trial.replays = rounded.iter().map(|x| trial.score(x.view())).collect();
-            is_clear &= trial.scores.over(least.screen(&trial.replays)).largest() <= 1.0
-                && trial.noise.is_none_or(|noise| noise <= SCREENING_CEILING);
-            trials.push(trial);
-        }
-
-        if !is_clear {
-            let mut seen = SCREENING;
-            trials.iter_mut().for_each(|trial| trial.replays.clear());
-            for replay in &mut self.rest {
-                for value in replay.compute(scene, id)? {
-                    seen += 1;
-                    for trial in &mut trials {
-                        let rounded = trial.view.part(&value);
-                        if seen > MEASURING {
-                            trial.replays.push(trial.score(rounded.view()));
-                        } else {
-                            trial.deviations.add(rounded.view(), &trial.expected);
-                        }
-                        if seen == MEASURING {
-                            measure(trial);
-                        }
-                    }
-                }
             }
+        };
+        let mut trials: Vec<Trial> = views.into_par_iter().map(screen).collect();
+        let is_clear = trials.iter().all(|Trial { measured, .. }| {
+            let limits = least.screen(&measured.replays);
+            measured.scores.over(limits).largest() <= 1.0
+                && (measured.noise).is_none_or(|noise| noise <= SCREENING_CEILING)
+        });
+        if !is_clear {
+            self.measure_again(scene, id, &first[1..], gauge, &mut trials)?;
         }
         let conclude = |trial: Trial| {
             let limits = if is_clear {
-                least.provisional(&trial.replays)
+                least.provisional(&trial.measured.replays)
             } else {
-                least.widened(&trial.replays)
+                least.widened(&trial.measured.replays)
             };
             trial.conclude(scene, limits)
         };
-        Ok(trials.into_iter().map(conclude).collect())
+        Ok(trials.into_par_iter().map(conclude).collect())
+    }
+
+    /// With all the rounded replays: the first ones measure σ, and the others are scored.
+    fn measure_again(
+        &mut self,
+        scene: &Scene,
+        id: NodeId,
+        screening: &[Value],
+        gauge: Gauge,
+        trials: &mut [Trial],
+    ) -> Result<()> {
+        let start = |trial: &Trial| Deviations::new(&trial.expected);
+        let (mut deviations, mut seen) = (Vec::from_iter(trials.iter().map(start)), 0);
+        let mut take = |value: &Value| {
+            seen += 1;
+            for (trial, deviations) in trials.iter_mut().zip(&mut deviations) {
+                let (rounded, expected) = (trial.view.part(value), &trial.expected);
+                if seen > MEASURING {
+                    let scores = sums::scores(rounded.view(), expected, &trial.measured.sigma);
+                    trial.measured.replays.push(scores);
+                } else {
+                    deviations.add(rounded.view(), expected);
+                }
+                if seen == MEASURING {
+                    let observed = &trial.view.observed;
+                    trial.measured = gauge.measure(observed, expected, Some(deviations), &[]);
+                }
+            }
+        };
+        screening.iter().for_each(&mut take);
+        for replay in &mut self.rest {
+            replay.compute(scene, id)?.iter().for_each(&mut take);
+        }
+        Ok(())
     }
 }
 
 impl Trial {
-    fn score(&self, x: ArrayView2<f32>) -> Scores {
-        Scores::of(x, &self.expected, &self.sigma)
-    }
-
     fn conclude(self, scene: &Scene, limits: Scores) -> Comparison {
-        let observed = &self.view.observed;
-        let (scores, noise) = (self.scores, self.noise);
-        let over = scores.over(limits);
-        let truncated = truncation::evidence(
-            observed,
-            &self.expected,
-            &self.sigma,
-            scene.precision.storage(),
-        );
+        let (view, expected) = (self.view, self.expected);
+        let Measurement {
+            sigma,
+            noise,
+            scores,
+            ..
+        } = self.measured;
+        let (observed, over) = (&*view.observed, scores.over(limits));
+        let truncated =
+            truncation::evidence(observed, &expected, &sigma, scene.precision.storage());
         // The test that describes the error best comes first: any large error fails the others too.
         let failed = [
             (Test::Truncation, truncated.unwrap_or(0.0)),
@@ -350,11 +345,11 @@ impl Trial {
 
         let is_finite = observed.as_slice().is_some_and(vector::all_finite)
             || Zip::from(observed)
-                .and(&self.sigma)
+                .and(&sigma)
                 .all(|x, sigma| x.is_finite() || !sigma.is_finite());
         let (status, test, error_over_noise) = if !is_finite {
             (Status::Wrong, Test::Finite, None)
-        } else if !self.sigma.iter().any(|sigma| sigma.is_finite()) {
+        } else if !sigma.iter().any(|sigma| sigma.is_finite()) {
             (Status::Inherited, Test::Finite, None)
         } else if ratio > 1.0 {
             (Status::Wrong, test, Some(ratio))
@@ -363,13 +358,7 @@ impl Trial {
         } else {
             (Status::Ok, test, Some(ratio))
         };
-        let error = relative_gap(observed.view(), self.expected.view());
-        let Self {
-            view,
-            expected,
-            sigma,
-            ..
-        } = self;
+        let error = relative_gap(observed.view(), expected.view());
         Comparison {
             view,
             expected,

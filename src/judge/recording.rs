@@ -62,6 +62,8 @@ pub struct Recording<'a> {
     pub batch: Batch,
     /// For each batch row, the position of the last stack at which its first token is chosen.
     pub first_choices: Vec<usize>,
+    /// The same, but the prompt's last token where that choice was made at padding.
+    pub prompt_ends: Vec<usize>,
     records: Vec<Option<Record>>,
     pub unknown_names: Vec<String>,
     /// Values in all checkpoints of the run.
@@ -108,18 +110,23 @@ impl<'a> Recording<'a> {
             batch.clone()
         };
         let pieces = records.iter().flatten().flat_map(Record::pieces);
-        Ok(Self {
+        let mut recording = Self {
             elements: pieces
                 .map(|piece| piece.shape.iter().product::<usize>())
                 .sum(),
             trace,
             graph,
             batch,
+            prompt_ends: first_choices.clone(),
             first_choices,
             records,
             unknown_names,
             cache: Cache::default(),
-        })
+        };
+        if graph.start_token.is_none() && recording.is_cached() {
+            recording.prompt_ends = inputs::prompt_ends(&recording.batch, &recording.first_choices);
+        }
+        Ok(recording)
     }
 
     pub fn record(&self, id: NodeId) -> Option<&Record> {
@@ -173,25 +180,6 @@ impl<'a> Recording<'a> {
         }
     }
 
-    /// The position of the last token before row `b`'s first choice. An engine that chooses at the
-    /// padding on a prompt's right has no live choice there.
-    pub fn prompt_end(&self, b: usize) -> usize {
-        let (fed, first) = (
-            &self.batch.sequences[self.graph.stacks.len() - 1],
-            self.first_choices[b],
-        );
-        let before = fed.places(b).rfind(|&t| t < first);
-        let is_listed = self
-            .batch
-            .chosen
-            .get([b, first])
-            .is_some_and(Option::is_some);
-        let is_step = self.is_cached() && is_listed && self.graph.start_token.is_none();
-        before
-            .filter(|&t| is_step && t + 1 < first)
-            .unwrap_or(first)
-    }
-
     /// The first position whose logits are recorded or read.
     pub fn first_logits(&self) -> usize {
         let recorded = self
@@ -200,7 +188,7 @@ impl<'a> Recording<'a> {
             .flat_map(Record::pieces);
         let starts = recorded.map(|piece| piece.start);
         starts
-            .chain((0..self.first_choices.len()).map(|b| self.prompt_end(b)))
+            .chain(self.prompt_ends.iter().copied())
             .min()
             .unwrap_or(0)
     }

@@ -65,8 +65,8 @@ pub struct Replay<'m> {
     shares_products: bool,
 }
 
-/// Is told of each node that a replay has just computed, while its weight is still loaded.
-pub type Along<'a> = dyn FnMut(NodeId) -> Result<()> + 'a;
+/// Runs beside each node that a replay computes, while that node's weight is loaded.
+pub type Along<'a> = dyn FnMut(NodeId) -> Result<()> + Send + 'a;
 
 impl<'m> Replay<'m> {
     pub fn new(lanes: Vec<Lane<'m>>) -> Self {
@@ -105,14 +105,14 @@ impl<'m> Replay<'m> {
 
     /// What each lane computes for `target`, whatever the trace says of it.
     pub fn compute(&mut self, scene: &Scene, target: NodeId) -> Result<Vec<Value>> {
-        self.compute_along(scene, target, &mut |_| Ok(()))
+        self.compute_along(scene, target, None)
     }
 
     pub fn compute_along(
         &mut self,
         scene: &Scene,
         target: NodeId,
-        along: &mut Along,
+        mut along: Option<&mut Along>,
     ) -> Result<Vec<Value>> {
         let order = self.missing(scene, target);
         let mut last_use = HashMap::new();
@@ -122,8 +122,14 @@ impl<'m> Replay<'m> {
 
         let mut values = Vec::new();
         for &id in &order {
-            values = self.step(scene, id)?;
-            along(id)?;
+            values = match &mut along {
+                Some(along) => {
+                    scene.step(id).load()?;
+                    let (values, beside) = rayon::join(|| self.step(scene, id), || along(id));
+                    beside.and(values)?
+                }
+                None => self.step(scene, id)?,
+            };
             if !scene.is_known(id) {
                 let continued = self.continued(scene, id, Some(&values))?;
                 self.held.insert(id, continued);
@@ -277,14 +283,8 @@ impl<'m> Replay<'m> {
         }
 
         let step = scene.step(id);
-        if let Some(weight) = step
-            .node()
-            .op
-            .weight()
-            .filter(|_| groups.len() > 1 && !step.node().inputs.is_empty())
-        {
-            // Loaded once here, and not by each group at the same time.
-            scene.weights.with(weight, |_| ())?;
+        if groups.len() > 1 {
+            step.load()?;
         }
         let run = |(mistake, calls): &(Option<&dyn Mistake>, Vec<Call>)| match mistake {
             Some(mistake) => mistake.run(&step, calls),

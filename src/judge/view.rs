@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use ndarray::{Axis, CowArray, Ix2, s};
 
+use super::recording::Shard;
 use super::scene::Scene;
 use crate::reference::{Matrix, NodeId, Value, copy, take_columns};
 
@@ -20,14 +20,13 @@ pub struct View {
     /// Which of the node's columns.
     pub columns: Vec<usize>,
     /// `[rows, columns]`
-    pub observed: Matrix,
+    pub observed: Arc<Matrix>,
 }
 
 impl View {
     /// One view for each rank that recorded the node, merged where `expected` agrees too.
-    pub fn all(scene: &Scene, id: NodeId, expected: &Value) -> Result<Vec<Self>> {
+    pub fn all(scene: &Scene, id: NodeId, shards: &[Shard], expected: &Value) -> Vec<Self> {
         let live = scene.recording.live_rows(id);
-        let shards = scene.recording.shards(id)?;
         let mut views: Vec<(usize, Self)> = Vec::new();
         for (index, shard) in shards.iter().enumerate() {
             let twin = views.iter_mut().find(|(first, _)| {
@@ -51,8 +50,12 @@ impl View {
                 .copied()
                 .filter(|&row| live[row])
                 .collect();
-            // Columns past these pad the vocabulary.
-            let observed = take_rows(shard.values.slice(s![.., ..columns.len()]), &rows);
+            let observed = if shard.values.ncols() == columns.len() && is_all(&rows, live.len()) {
+                Arc::clone(&shard.values)
+            } else {
+                // Columns past these pad the vocabulary.
+                take_rows(shard.values.slice(s![.., ..columns.len()]), &rows).into()
+            };
             if !observed.is_empty() {
                 views.push((
                     index,
@@ -66,7 +69,7 @@ impl View {
                 ));
             }
         }
-        Ok(views.into_iter().map(|(_, view)| view).collect())
+        views.into_iter().map(|(_, view)| view).collect()
     }
 
     /// The sum of all ranks' partial sums, if each recorded the same rows.
@@ -79,7 +82,10 @@ impl View {
             summed: true,
             observed: views[1..]
                 .iter()
-                .fold(first.observed.clone(), |sum, view| sum + &view.observed),
+                .fold(Matrix::clone(&first.observed), |sum, view| {
+                    sum + &*view.observed
+                })
+                .into(),
             ..first.clone()
         })
     }
@@ -91,6 +97,16 @@ impl View {
         others
             .iter()
             .fold(of_rank(self.ranks[0]), |sum, &rank| sum + of_rank(rank))
+    }
+
+    /// As [`Self::of`], without a copy where it is all of one rank's matrix.
+    pub fn share(&self, value: &Value) -> Arc<Matrix> {
+        let own = value.rank(self.ranks[0]);
+        let is_whole = is_all(&self.rows, own.nrows()) && is_all(&self.columns, own.ncols());
+        match is_whole && !self.summed && own.is_standard_layout() {
+            true => Arc::clone(own),
+            false => self.of(value).into(),
+        }
     }
 
     /// As [`Self::of`], without a copy where it is one block.
@@ -108,11 +124,15 @@ impl View {
 
     pub fn block<'m>(&self, matrix: &'m Matrix) -> CowArray<'m, f32, Ix2> {
         let columns = take_columns(matrix.view(), &self.columns);
-        match self.rows.iter().copied().eq(0..matrix.nrows()) {
+        match is_all(&self.rows, matrix.nrows()) {
             true => columns,
             false => take_rows(columns.view(), &self.rows).into(),
         }
     }
+}
+
+fn is_all(indices: &[usize], count: usize) -> bool {
+    indices.iter().copied().eq(0..count)
 }
 
 fn take_rows(matrix: ndarray::ArrayView2<f32>, rows: &[usize]) -> Matrix {

@@ -30,7 +30,7 @@ impl<'a> Walk<'a> {
     }
 
     /// `None` for a checkpoint whose columns cannot be placed.
-    pub fn assess(&mut self, id: NodeId, along: &mut Along) -> Result<Option<Assessment>> {
+    pub fn assess(&mut self, id: NodeId, along: Option<&mut Along>) -> Result<Option<Assessment>> {
         if self.scene.record(id).is_none() {
             return Ok(None);
         }
@@ -112,7 +112,7 @@ impl<'a> Walk<'a> {
     pub fn first_wrong(mut self) -> Result<Option<NodeId>> {
         for (id, _) in self.scene.recording.records() {
             if self
-                .assess(id, &mut |_| Ok(()))?
+                .assess(id, None)?
                 .is_some_and(|assessment| assessment.status() == Some(Status::Wrong))
             {
                 return Ok(Some(id));

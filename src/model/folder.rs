@@ -106,7 +106,7 @@ fn open_weights(folder: &Path, config: &Config, may_share_head: bool) -> Result<
             })??;
         weights.insert(slot.name, (slot.shape, Source::Stored(tensor)));
     }
-    Ok(Weights(weights))
+    Ok(Weights::new(weights))
 }
 
 /// The names of the safetensors files. As in transformers, a single file wins over an index.

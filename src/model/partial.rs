@@ -40,7 +40,7 @@ impl Model {
             name: name.to_owned(),
             revision: None,
             config,
-            weights: Weights(weights),
+            weights: Weights::new(weights),
             tokenizer: None,
         })
     }
@@ -55,7 +55,7 @@ impl Model {
                 "the rows listed for {name} must rise, and stay below {height}"
             );
         }
-        (self.weights.0).retain(|name, _| selection.contains_key(name));
+        (self.weights.sources).retain(|name, _| selection.contains_key(name));
         Ok(())
     }
 }

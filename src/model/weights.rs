@@ -18,9 +18,22 @@ pub(super) enum Source {
 }
 
 /// Weights by their transformers names, read on demand.
-pub struct Weights(pub(super) HashMap<String, ([usize; 2], Source)>);
+pub struct Weights {
+    pub(super) sources: HashMap<String, ([usize; 2], Source)>,
+    /// How many values of each have been read.
+    #[cfg(test)]
+    pub read: std::sync::Mutex<HashMap<String, usize>>,
+}
 
 impl Weights {
+    pub(super) fn new(sources: HashMap<String, ([usize; 2], Source)>) -> Self {
+        Self {
+            sources,
+            #[cfg(test)]
+            read: Default::default(),
+        }
+    }
+
     /// `[rows, columns]` of a weight. A vector is one row.
     pub fn shape(&self, name: &str) -> Result<[usize; 2]> {
         Ok(self.find(name)?.0)
@@ -29,7 +42,7 @@ impl Weights {
     /// Whether two names are of one tensor. A config that ties them does not prove it: the files
     /// may hold both.
     pub fn are_one(&self, names: [&str; 2]) -> bool {
-        match names.map(|name| self.0.get(name).map(|(_, source)| source)) {
+        match names.map(|name| self.sources.get(name).map(|(_, source)| source)) {
             [Some(Source::Stored(a)), Some(Source::Stored(b))] => a.is(b),
             [Some(Source::Seeded(a)), Some(Source::Seeded(b))] => a.is(b),
             _ => false,
@@ -59,6 +72,10 @@ impl Weights {
         values: &mut [f32],
     ) -> Result<()> {
         let (width, source) = self.source_of(name, &rows, &columns)?;
+        #[cfg(test)]
+        {
+            *self.read.lock().unwrap().entry(name.into()).or_default() += values.len();
+        }
         if values.is_empty() {
             return Ok(());
         }
@@ -103,6 +120,6 @@ impl Weights {
     }
 
     fn find(&self, name: &str) -> Result<&([usize; 2], Source)> {
-        (self.0.get(name)).with_context(|| format!("the model has no weight {name:?}"))
+        (self.sources.get(name)).with_context(|| format!("the model has no weight {name:?}"))
     }
 }

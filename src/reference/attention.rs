@@ -133,16 +133,9 @@ impl Attention {
             for b in 0..batch {
                 let of_row = s![b * keys..(b + 1) * keys, shared.clone()];
                 let (k, mut v) = (k.slice(of_row), v.slice(of_row).to_owned());
+                let hidden = Vec::from_iter((0..keys).filter(|&key| !visible[[b, key]]));
                 // Padding may hold NaN, which a weight of 0 would not stop.
-                for (mut v, _) in v
-                    .rows_mut()
-                    .into_iter()
-                    .zip(visible.row(b))
-                    .filter(|(_, seen)| !**seen)
-                {
-                    v.fill(0.0);
-                }
-                let seen = visible.row(b).to_vec();
+                hidden.iter().for_each(|&key| v.row_mut(key).fill(0.0));
                 for first in (0..queries).step_by(QUERY_BAND) {
                     let band = b * queries + first..b * queries + queries.min(first + QUERY_BAND);
                     let reach = if self.causal {
@@ -167,7 +160,7 @@ impl Attention {
                         let known = if self.causal { query + 1 } else { keys };
                         let (scores, future) = scores.split_at_mut(known.min(scores.len()));
                         future.fill(0.0);
-                        softmax(scores, bias(b, head, query), &seen, tap);
+                        softmax(scores, bias(b, head, query), &hidden, tap);
                     }
                     result.slice_mut(s![band, ..]).assign(&scores.dot(&v));
                 }
@@ -178,8 +171,9 @@ impl Attention {
     }
 }
 
-/// Turns one query's scores `[Tk]` into weights, 0 for the keys that it does not see.
-fn softmax(scores: &mut [f32], bias: Option<ArrayView1<f32>>, seen: &[bool], tap: Tap) {
+/// Turns one query's scores `[Tk]` into weights, 0 for the `hidden` keys, which are in order.
+fn softmax(scores: &mut [f32], bias: Option<ArrayView1<f32>>, hidden: &[usize], tap: Tap) {
+    let hidden = &hidden[..hidden.partition_point(|&key| key < scores.len())];
     let [a, b, c] = [0, 1, 2].map(|place| tap.at(place));
     let bias = bias.as_ref().map(|bias| bias.as_standard_layout());
     vectorised! {
@@ -191,14 +185,15 @@ fn softmax(scores: &mut [f32], bias: Option<ArrayView1<f32>>, seen: &[bool], tap
                 *score = c.round(*score + b.round(bias));
             }
         }
-        for (score, &seen) in scores.iter_mut().zip(seen) {
-            *score = if seen { *score } else { f32::NEG_INFINITY };
-        }
+        hidden.iter().for_each(|&key| scores[key] = f32::NEG_INFINITY);
         let largest = vector::largest(scores);
-        for (score, &seen) in scores.iter_mut().zip(seen) {
-            let weight = exp(b.round(*score - largest));
-            *score = if seen { weight } else { 0.0 };
+        for score in &mut *scores {
+            *score = b.round(*score - largest);
         }
+        for score in &mut *scores {
+            *score = exp(*score);
+        }
+        hidden.iter().for_each(|&key| scores[key] = 0.0);
         // A query that sees no key is padding itself.
         let total = c.round(vector::sum(scores));
         if total != 0.0 {

@@ -107,7 +107,7 @@ pub fn fit(scene: &Scene, assessment: &Assessment) -> Result<Bugs> {
         if let [first, second, ..] = &assessment.comparisons[..]
             && first.view.rows == second.view.rows
         {
-            let differs = (&first.view.observed - &second.view.observed)
+            let differs = (&*first.view.observed - &*second.view.observed)
                 .mapv(|gap| if gap == 0.0 { -1.0 } else { 4.0 });
             gains.push(vec![(first, differs)]);
         }

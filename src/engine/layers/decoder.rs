@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ndarray::{Array2, Axis};
 
-use super::layout::{Projection, Stack, Sublayer};
+use super::layout::{Kind, Projection, Stack, Sublayer};
 use super::load::{self, Shard};
 use super::{embed, norm, run_sublayer};
 use crate::engine::batch::Batch;
@@ -32,10 +32,7 @@ impl<D: Device> Decoder<D> {
     /// `embedding` saves loading that table again.
     pub fn new(rank: &Rank<D>, stack: Stack, embedding: Option<D::Tensor>) -> Result<Self> {
         let config = &rank.model.config;
-        let size = |projection: &Projection| {
-            let (units, unit) = projection.units(config);
-            units * unit
-        };
+        let size = |projection: &Projection| projection.size(config);
         let tables = config.vocab_size * if is_tied(rank) { 1 } else { 2 };
         let projections = stack
             .sublayers(config)
@@ -66,7 +63,12 @@ impl<D: Device> Decoder<D> {
         let mut x = embed(rank, self.stack, batch, &table)?;
         self.embedding = self.has_room.then_some(table);
         for (at, kept, cache) in &mut self.sublayers {
-            let shard = taken(kept, || Shard::load(rank, *at))?;
+            // The encoder's keys and values are projected once.
+            let unused: &[_] = match at.kind == Kind::CrossAttention && cache.is_some() {
+                true => &[Projection::Key, Projection::Value],
+                false => &[],
+            };
+            let shard = taken(kept, || Shard::load(rank, *at, unused))?;
             x = run_sublayer(rank, &shard, batch, &x, |rank, x| {
                 attend(rank, &shard, cache, x)
             })?;

@@ -172,6 +172,12 @@ impl Projection {
         }
     }
 
+    /// Its length along the axis that is dealt to ranks. The other is d_model long.
+    pub fn size(self, config: &Config) -> usize {
+        let (units, unit) = self.units(config);
+        units * unit
+    }
+
     /// Its units on a rank that holds the query heads or hidden columns `own`.
     pub fn held(self, config: &Config, own: Range<usize>) -> Range<usize> {
         match self {

@@ -29,11 +29,13 @@ pub struct Linear<D: Device> {
 }
 
 impl<D: Device> Shard<D> {
-    pub fn load(rank: &mut Rank<D>, sublayer: Sublayer) -> Result<Self> {
+    /// Leaves out the `unused` projections.
+    pub fn load(rank: &mut Rank<D>, sublayer: Sublayer, unused: &[Projection]) -> Result<Self> {
         let (config, device) = (&rank.model.config, rank.device);
         let faults = rank.plan.at(Place::Weights(sublayer));
         let mut projections = Vec::new();
-        for &projection in sublayer.projections(config) {
+        let all = sublayer.projections(config).iter();
+        for &projection in all.filter(|projection| !unused.contains(projection)) {
             let reaches = |bug: Bug| bug.weights(sublayer, config).contains(&projection);
             let fault = faults.iter().find(|fault| reaches(fault.bug));
             let bug = fault.map(|fault| fault.bug);
@@ -165,10 +167,7 @@ fn read<D: Device>(
             Part::Weight => weights.read(&format!("{name}.weight"), across, cut),
         }
     };
-    let size = |projection: Projection| {
-        let (units, unit) = projection.units(config);
-        units * unit
-    };
+    let size = |projection: Projection| projection.size(config);
     let (units, unit) = projection.units(config);
     let cut_of = |projection: Projection, owner| {
         let held = projection.held(

@@ -36,7 +36,7 @@ impl<D: Device> T5<D> {
         };
         let mut x = embed(rank, stack, &source, &embedding)?;
         for sublayer in stack.sublayers(config) {
-            let shard = Shard::load(rank, sublayer)?;
+            let shard = Shard::load(rank, sublayer, &[])?;
             x = run_sublayer(rank, &shard, &source, &x, |rank, x| {
                 attend(rank, &shard, &mut None, &context, x)
             })?;

@@ -25,7 +25,7 @@ pub fn open(name: &str, spec: &str) -> Result<Model> {
     Ok(Model {
         name: name.to_owned(),
         revision: None,
-        weights: Weights(weights.collect()),
+        weights: Weights::new(weights.collect()),
         tokenizer: Some(Tokenizer::bytes(&config)?),
         config,
     })

@@ -67,6 +67,15 @@ impl<'a> Step<'a> {
         self.node().group > 1 && held.sum::<usize>() > self.node().width
     }
 
+    /// Loads the node's weight, so that threads which then need it do not each load their own.
+    pub fn load(&self) -> Result<()> {
+        match (&self.node().op, self.node().op.weight()) {
+            // Only some rows of an embedding are read.
+            (Op::Embed { .. }, _) | (_, None) => Ok(()),
+            (_, Some(weight)) => self.weights.with(weight, |_| ()),
+        }
+    }
+
     pub fn run(&self, calls: &[Call]) -> Result<Vec<Value>> {
         self.add_bias(calls, self.run_without_bias(calls)?)
     }

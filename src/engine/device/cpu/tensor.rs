@@ -70,8 +70,10 @@ impl Tensor {
     }
 
     pub fn to_f32(&self) -> Vec<f32> {
-        let mut values = vec![0.0; self.rows() * self.width];
-        self.widen(0, &mut values);
-        values
+        match &self.values {
+            Values::Bf16(values) => values.iter().copied().map(widen_bf16).collect(),
+            Values::F16(values) => values.to_f32_vec(),
+            Values::F32(values) => values.clone(),
+        }
     }
 }
