@@ -143,7 +143,7 @@ impl<'m> Replay<'m> {
         let saved = scene.precision_of(target);
         if saved != scene.precision {
             for (value, lane) in values.iter_mut().zip(&self.lanes) {
-                *value = value.map(|x| lane.tap(saved, target, 2).round_all(x.clone()));
+                *value = value.map(|x| lane.tap(saved, target, 2).rounded(x));
             }
         }
         Ok(values)
@@ -203,7 +203,7 @@ impl<'m> Replay<'m> {
         let of_lane = |(i, lane): (usize, &Lane)| {
             // The engine may have gone on with more digits than it saved, or with fewer.
             let tap = lane.tap(scene.precision_of(id), id, 1);
-            let round = |x: &Matrix| tap.round_all(x.clone());
+            let round = |x: &Matrix| tap.rounded(x);
             match &exact {
                 Some(exact) if tap.is_exact() => Ok(exact.clone()),
                 Some(exact) => Ok(exact.map(round)),

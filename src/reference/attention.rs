@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::exp::exp;
 use super::rotary::{self, Positions, Rotary};
 use super::tap::Tap;
-use super::value::Matrix;
+use super::value::{Matrix, copy};
 use crate::vector::{self, vectorised};
 
 /// Queries whose scores are held at once.
@@ -132,7 +132,7 @@ impl Attention {
             let [columns, shared] = [head, head / group].map(|head| head * d..(head + 1) * d);
             for b in 0..batch {
                 let of_row = s![b * keys..(b + 1) * keys, shared.clone()];
-                let (k, mut v) = (k.slice(of_row), v.slice(of_row).to_owned());
+                let (k, mut v) = (k.slice(of_row), copy(v.slice(of_row)));
                 let hidden = Vec::from_iter((0..keys).filter(|&key| !visible[[b, key]]));
                 // Padding may hold NaN, which a weight of 0 would not stop.
                 hidden.iter().for_each(|&key| v.row_mut(key).fill(0.0));
@@ -162,7 +162,7 @@ impl Attention {
                         future.fill(0.0);
                         softmax(scores, bias(b, head, query), &hidden, tap);
                     }
-                    result.slice_mut(s![band, ..]).assign(&scores.dot(&v));
+                    general_mat_mul(1.0, &scores, &v, 0.0, &mut result.slice_mut(s![band, ..]));
                 }
             }
         });

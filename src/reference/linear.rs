@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::few_rows;
 use super::tap::Tap;
-use super::value::{Matrix, copy, take_columns};
+use super::value::{Matrix, copy, copy_with, map, take_columns};
 use crate::dtype::Dtype;
 use crate::vector::{self, vectorised};
 
@@ -75,25 +75,25 @@ pub fn linear(inputs: &[(ArrayView2<f32>, Tap)], weight: &Weight) -> Vec<Matrix>
     };
     // Only its size matters, so one replay's energy serves all.
     let rounded = inputs.iter().find(|(_, tap)| !tap.is_exact());
-    let mut squares = rounded.map_or(Matrix::zeros((0, terms)), |(x, _)| copy(x.view()));
-    vector::update(flat(&mut squares), |x| x * x);
+    let squares = rounded.map_or(Matrix::zeros((0, terms)), |(x, _)| map(x.view(), |x| x * x));
     let (sums, energy) = multiply(stacked.view(), squares.view(), weight);
     if inputs.len() == 1 && rounded.is_none() {
         return vec![sums];
     }
 
     let unstack = |(&(_, tap), &place): (&(ArrayView2<f32>, Tap), &usize)| {
-        let own = s![place * rows..(place + 1) * rows, ..];
-        let mut y = sums.slice(own).to_owned();
-        if !tap.is_exact() {
-            let (y, energy) = (flat(&mut y), energy.as_slice().unwrap_or_default());
+        let own = sums.slice(s![place * rows..(place + 1) * rows, ..]);
+        if tap.is_exact() {
+            return copy(own);
+        }
+        copy_with(own, |row, y| {
+            let energy = energy.row(row).to_slice().unwrap_or_default();
             vectorised! {
                 for (y, &energy) in y.iter_mut().zip(energy) {
                     *y = tap.round_sum(*y, energy, terms);
                 }
             }
-        }
-        y
+        })
     };
     inputs.par_iter().zip(&places).map(unstack).collect()
 }
@@ -116,11 +116,10 @@ fn multiply(x: ArrayView2<f32>, squares: ArrayView2<f32>, weight: &Weight) -> (M
         if weight.dtype == Dtype::F32 && energy.is_empty() {
             return product(x, band, sums);
         }
-        let mut band = copy(band);
-        weight.dtype.round_all(flat(&mut band));
+        let mut band = copy_with(band, |_, row| weight.dtype.round_all(row));
         product(x, band.view(), sums);
         if !energy.is_empty() {
-            vector::update(flat(&mut band), |w| w * w);
+            vector::update(band.as_slice_mut().unwrap_or_default(), |w| w * w);
             product(squares, band.view(), energy);
         }
     });
@@ -133,9 +132,4 @@ fn product(x: ArrayView2<f32>, weight: ArrayView2<f32>, mut y: ArrayViewMut2<f32
         ..=FEW_ROWS => few_rows::product(x, weight, y),
         _ => general_mat_mul(1.0, &x, &weight.t(), 0.0, &mut y),
     }
-}
-
-/// The elements of a matrix that was made row by row.
-fn flat(matrix: &mut Matrix) -> &mut [f32] {
-    matrix.as_slice_mut().unwrap_or_default()
 }

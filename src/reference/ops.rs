@@ -1,11 +1,11 @@
 //! The arithmetic of each operation. Read `tap.round(x)` as `x`: it only marks a place where an
 //! engine might round.
 
-use ndarray::ArrayView1;
+use ndarray::{ArrayView1, ArrayViewMut1};
 
 use super::exp::exp;
 use super::tap::Tap;
-use super::value::Matrix;
+use super::value::{Matrix, copy_with};
 use crate::vector::{self, combine};
 
 pub fn mean_square(row: ArrayView1<f32>) -> f32 {
@@ -48,21 +48,32 @@ pub fn relu(x: &Matrix) -> Matrix {
 pub fn gated_gelu(gate: &Matrix, up: &Matrix, tap: Tap) -> Matrix {
     let [a, b, c] = [0, 1, 2].map(|place| tap.at(place));
     let slope = a.round((2.0 / std::f32::consts::PI).sqrt());
-    let mut y = gate.clone();
-    combine(
-        &mut y,
-        up,
-        #[inline(always)]
-        move |x, up| {
-            let cubic = b.round(0.044715 * a.round(x * x * x));
-            let inner = a.round(slope * c.round(x + cubic));
-            // tanh, by way of `exp`, which is several times faster.
-            let tanh = b.round(1.0 - 2.0 / (exp(2.0 * inner) + 1.0));
-            let gelu = a.round(0.5 * x * c.round(1.0 + tanh));
-            b.round(gelu * up)
-        },
-    );
-    y
+    // In several short loops, whose rounds the CPU can overlap.
+    copy_with(gate.view(), |row, y| {
+        let (gate, up) = (gate.row(row), up.row(row));
+        vector::update(
+            y,
+            #[inline(always)]
+            move |x| {
+                let cubic = b.round(0.044715 * a.round(x * x * x));
+                a.round(slope * c.round(x + cubic))
+            },
+        );
+        // tanh, by way of `exp`, which is several times faster.
+        vector::update(
+            y,
+            #[inline(always)]
+            move |inner| 1.0 - 2.0 / (exp(2.0 * inner) + 1.0),
+        );
+        let mut y = ArrayViewMut1::from(y);
+        combine(
+            &mut y,
+            &gate,
+            #[inline(always)]
+            move |tanh, x| a.round(0.5 * x * c.round(1.0 + b.round(tanh))),
+        );
+        combine(&mut y, &up, move |gelu, up| b.round(gelu * up));
+    })
 }
 
 /// `silu(gate) · up`, where `silu(x) = x / (1 + exp(-x))`.

@@ -1,6 +1,6 @@
 //! The places where a correct engine might round.
 
-use super::value::Matrix;
+use super::value::{Matrix, map};
 use crate::dtype::Precision;
 use crate::vector;
 
@@ -137,6 +137,11 @@ impl Tap {
             }
         }
         x
+    }
+
+    /// As [`Self::round_all`], of a copy.
+    pub fn rounded(self, x: &Matrix) -> Matrix {
+        map(x.view(), move |x| self.round(x))
     }
 
     /// Moves a dot product of `terms` terms, whose squares add up to `energy`, as far as the

@@ -7,6 +7,7 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, CowArray, Ix2, s};
 
 use super::bias::RowBias;
 use crate::model::shard::share;
+use crate::vector;
 
 pub type Matrix = Array2<f32>;
 
@@ -141,14 +142,26 @@ pub fn put_columns(mut matrix: ArrayViewMut2<f32>, columns: &[usize], part: Arra
 
 /// In row-major order. ndarray copies a block of columns an element at a time.
 pub fn copy(matrix: ArrayView2<f32>) -> Matrix {
+    copy_with(matrix, |_, _| {})
+}
+
+/// A copy in which `change` gets each row, with its index, while that is still in cache.
+pub fn copy_with(matrix: ArrayView2<f32>, change: impl Fn(usize, &mut [f32])) -> Matrix {
     let mut values = Vec::with_capacity(matrix.len());
-    for row in matrix.rows() {
+    for (i, row) in matrix.rows().into_iter().enumerate() {
         match row.to_slice() {
             Some(row) => values.extend_from_slice(row),
             None => values.extend(row),
         }
+        change(i, &mut values[i * matrix.ncols()..]);
     }
-    Matrix::from_shape_vec(matrix.dim(), values).unwrap_or_else(|_| matrix.to_owned())
+    // The length is that of the shape.
+    Matrix::from_shape_vec(matrix.dim(), values).unwrap_or_default()
+}
+
+/// As ndarray's `mapv`, on vectors.
+pub fn map(matrix: ArrayView2<f32>, f: impl Fn(f32) -> f32 + Copy) -> Matrix {
+    copy_with(matrix, |_, row| vector::update(row, f))
 }
 
 /// The matrix, copied if its rows are not slices.

@@ -128,7 +128,14 @@ fn weights_that_are_loaded_at_every_step_give_the_same_trace() {
             };
             work.run(&Cpu::with_room(settings.dtype, 0))
         };
+        let once = std::mem::take(&mut *model.weights.read.lock().unwrap());
         threads::run(settings.tp, settings.timeout, stream).unwrap();
+        for (name, &values) in model.weights.read.lock().unwrap().iter() {
+            if name.contains("block.1.layer.1.EncDecAttention") {
+                let is_cached = name.ends_with("k.weight") || name.ends_with("v.weight");
+                assert_eq!(values == once[name], is_cached, "{name}");
+            }
+        }
         let streamed = Recorded {
             trace: Trace::open(folder.path()).unwrap(),
             _folder: folder,

@@ -204,3 +204,33 @@ fn padding_may_hold_anything() {
     assert_consistent(&dump.judge());
     assert_consistent(&dump.keep(|name, _| is_block(name)).judge());
 }
+
+#[test]
+fn one_load_of_a_weight_serves_replay_noise_and_drift() {
+    // No two of these weights fit in the cache together.
+    let case = Case {
+        prompts: Some(Prompts::Tokens(vec![vec![7, 1]])),
+        max_new_tokens: Some(1),
+        ..case("tiny,d_model=64,d_ff=100000,ff=relu,blocks=1", 2, &[])
+    };
+    let (dump, folder) = (Dump::of(case), tempfile::tempdir().unwrap());
+    dump.write(folder.path());
+    let model = crate::model::Model::open(&dump.model, None).unwrap();
+    let trace = crate::trace::Trace::open(folder.path()).unwrap();
+    let report = crate::judge::judge(
+        &model,
+        &trace,
+        &dump.options,
+        &mut |_, _, _| Ok(()),
+        &|_, _| {},
+    );
+    assert_consistent(&report.unwrap());
+    let read = model.weights.read.lock().unwrap();
+    let large = read
+        .iter()
+        .filter(|(name, _)| name.contains("DenseReluDense"));
+    assert_eq!(
+        Vec::from_iter(large.map(|(_, &values)| values)),
+        [6_400_000; 4]
+    );
+}

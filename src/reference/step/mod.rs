@@ -85,7 +85,7 @@ impl<'a> Step<'a> {
             Op::Embed { weight } => {
                 let ids = self.sequence().ids.iter().map(|&id| id as usize);
                 let rows = self.weights.rows(weight, ids)?;
-                each_rank(calls, |call, _| call.tap.round_all(rows.clone()))
+                each_rank(calls, |call, _| call.tap.rounded(&rows))
             }
             Op::RmsNorm { weight, epsilon } => {
                 let gain = self.weights.get(weight)?;
