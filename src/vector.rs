@@ -121,6 +121,20 @@ pub fn fill<T: Copy, U>(out: &mut [U], values: &[T], f: impl Fn(T) -> U) {
     }
 }
 
+/// Adds `f` of each of `values` to the end of `out`.
+#[inline(always)]
+pub fn extend<T: Copy, U>(out: &mut Vec<U>, values: &[T], f: impl Fn(T) -> U) {
+    vectorised! { out.extend(values.iter().map(move |&value| f(value))) }
+}
+
+/// `f` of each of `values`.
+#[inline(always)]
+pub fn map<T: Copy, U>(values: &[T], f: impl Fn(T) -> U) -> Vec<U> {
+    let mut out = Vec::new();
+    extend(&mut out, values, f);
+    out
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

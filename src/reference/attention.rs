@@ -5,6 +5,7 @@ use ndarray::{ArrayView1, ArrayView2, Axis, s};
 use rayon::prelude::*;
 
 use super::exp::exp;
+use super::many_rows;
 use super::rotary::{self, Positions, Rotary};
 use super::tap::Tap;
 use super::value::{Matrix, copy};
@@ -162,7 +163,7 @@ impl Attention {
                         future.fill(0.0);
                         softmax(scores, bias(b, head, query), &hidden, tap);
                     }
-                    general_mat_mul(1.0, &scores, &v, 0.0, &mut result.slice_mut(s![band, ..]));
+                    many_rows::add_product(scores.view(), v.t(), result.slice_mut(s![band, ..]));
                 }
             }
         });

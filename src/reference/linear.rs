@@ -1,16 +1,15 @@
 //! `x · weightᵀ`, for many replays in one pass over the weight.
 
-use ndarray::linalg::general_mat_mul;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, CowArray, s};
 use rayon::prelude::*;
 
-use super::few_rows;
 use super::tap::Tap;
 use super::value::{Matrix, copy, copy_with, map, take_columns};
+use super::{energy, few_rows, many_rows};
 use crate::dtype::Dtype;
 use crate::vector::{self, vectorised};
 
-/// Up to this many rows, ndarray takes longer to rearrange a weight than it gains by that.
+/// Up to this many rows, it takes longer to rearrange a weight than is gained by that.
 const FEW_ROWS: usize = 64;
 
 /// A weight `[out, in]`, and the format that it is rounded to as it is used. So one copy serves
@@ -75,8 +74,15 @@ pub fn linear(inputs: &[(ArrayView2<f32>, Tap)], weight: &Weight) -> Vec<Matrix>
     };
     // Only its size matters, so one replay's energy serves all.
     let rounded = inputs.iter().find(|(_, tap)| !tap.is_exact());
-    let squares = rounded.map_or(Matrix::zeros((0, terms)), |(x, _)| map(x.view(), |x| x * x));
-    let (sums, energy) = multiply(stacked.view(), squares.view(), weight);
+    let none = Matrix::zeros((0, terms));
+    let (sums, energy) = match rounded {
+        None => multiply(stacked.view(), none.view(), weight),
+        Some((x, tap)) if tap.covers_inputs() && rows > FEW_ROWS => (
+            multiply(stacked.view(), none.view(), weight).0,
+            energy::estimate(x.view(), weight.values.view()),
+        ),
+        Some((x, _)) => multiply(stacked.view(), map(x.view(), |x| x * x).view(), weight),
+    };
     if inputs.len() == 1 && rounded.is_none() {
         return vec![sums];
     }
@@ -100,13 +106,11 @@ pub fn linear(inputs: &[(ArrayView2<f32>, Tap)], weight: &Weight) -> Vec<Matrix>
 
 /// `x · weightᵀ`, and `squares` times the transpose of the weight's squared elements.
 fn multiply(x: ArrayView2<f32>, squares: ArrayView2<f32>, weight: &Weight) -> (Matrix, Matrix) {
-    // A band of the weight stays in cache while it is rounded, used, squared and used again. For
-    // many rows, only a wide band pays for going through them.
-    let outputs = weight.outputs();
-    let widest = if x.nrows() <= FEW_ROWS { 32 } else { 512 };
-    let bands = (outputs.div_ceil(widest)).next_multiple_of(rayon::current_num_threads());
-    let band = outputs.div_ceil(bands.max(1)).next_multiple_of(8).max(32);
-
+    // A band of the weight stays in cache while it is rounded, used, squared and used again.
+    let (outputs, band) = (
+        weight.outputs(),
+        if x.nrows() <= FEW_ROWS { 32 } else { 64 },
+    );
     let mut sums = Matrix::zeros((x.nrows(), outputs));
     let mut energy = Matrix::zeros((squares.nrows(), outputs));
     let bands = (sums.axis_chunks_iter_mut(Axis(1), band).into_par_iter())
@@ -126,10 +130,10 @@ fn multiply(x: ArrayView2<f32>, squares: ArrayView2<f32>, weight: &Weight) -> (M
     (sums, energy)
 }
 
-/// `y = x · weightᵀ`
-fn product(x: ArrayView2<f32>, weight: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
+/// `y = x · weightᵀ`, for a `y` of zeros.
+fn product(x: ArrayView2<f32>, weight: ArrayView2<f32>, y: ArrayViewMut2<f32>) {
     match x.nrows() {
         ..=FEW_ROWS => few_rows::product(x, weight, y),
-        _ => general_mat_mul(1.0, &x, &weight.t(), 0.0, &mut y),
+        _ => many_rows::add_product(x, weight, y),
     }
 }

@@ -10,11 +10,13 @@
 pub mod attention;
 mod batch;
 mod bias;
+mod energy;
 mod exp;
 mod few_rows;
 mod graph;
 mod linear;
 mod llama;
+mod many_rows;
 pub mod ops;
 mod plain;
 pub mod rotary;

@@ -72,6 +72,10 @@ impl Tap {
         }
     }
 
+    pub fn covers_inputs(&self) -> bool {
+        self.covers_inputs
+    }
+
     #[inline(always)]
     pub fn is_exact(&self) -> bool {
         self.unit == 0.0

@@ -161,7 +161,11 @@ pub fn copy_with(matrix: ArrayView2<f32>, change: impl Fn(usize, &mut [f32])) ->
 
 /// As ndarray's `mapv`, on vectors.
 pub fn map(matrix: ArrayView2<f32>, f: impl Fn(f32) -> f32 + Copy) -> Matrix {
-    copy_with(matrix, |_, row| vector::update(row, f))
+    let mut values = Vec::with_capacity(matrix.len());
+    for row in in_rows(&matrix).rows() {
+        vector::extend(&mut values, row.to_slice().unwrap_or_default(), f);
+    }
+    Matrix::from_shape_vec(matrix.dim(), values).unwrap_or_default()
 }
 
 /// The matrix, copied if its rows are not slices.

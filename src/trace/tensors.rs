@@ -9,6 +9,7 @@ use safetensors::Dtype as Format;
 use safetensors::tensor::TensorView;
 
 use crate::dtype::{Dtype, to_bf16};
+use crate::vector;
 
 #[derive(Default)]
 pub struct Tensors(BTreeMap<String, Tensor>);
@@ -26,7 +27,7 @@ impl Tensor {
         encode: impl Fn(T) -> [u8; N],
     ) -> Self {
         let elements: Vec<[u8; N]> = match values.as_slice() {
-            Some(slice) => slice.iter().map(|&x| encode(x)).collect(),
+            Some(slice) => vector::map(slice, encode),
             None => values.iter().map(|&x| encode(x)).collect(),
         };
         Self {

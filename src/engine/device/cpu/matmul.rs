@@ -1,9 +1,12 @@
 //! Matrix products in f32, through the `gemm` crate.
 
 use anyhow::{Result, ensure};
-use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder};
+use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder, s};
 
 use super::Tensor;
+
+/// From this many rows on, it is quicker to rearrange the weight than the input.
+const MANY_ROWS: usize = 128;
 
 /// `x` `[m, k]` times the transpose of `weight` `[n, k]`, as row-major `[m, n]`.
 ///
@@ -20,27 +23,24 @@ pub fn linear(x: &Tensor, weight: &Tensor) -> Result<Vec<f32>> {
     let x = x.to_f32();
     let x = ArrayView2::from_shape((m, k), &x)?;
     let mut panel = vec![0.0; panel_rows * k];
-    let mut columns = vec![0.0; m * panel_rows];
-    let mut out = vec![0.0; m * n];
+    let mut columns = vec![0.0; if m < MANY_ROWS { m * panel_rows } else { 0 }];
+    let mut values = vec![0.0; m * n];
+    let mut out = ArrayViewMut2::from_shape((m, n), &mut values)?;
     for first in (0..n).step_by(panel_rows) {
         let count = panel_rows.min(n - first);
         weight.widen(first * k, &mut panel[..count * k]);
-        // `gemm` is quickest when its output is column-major.
-        product(
-            x,
-            ArrayView2::from_shape((k, count).f(), &panel)?,
-            ArrayViewMut2::from_shape((m, count).f(), &mut columns)?,
-        )?;
-        for (i, row) in out.chunks_exact_mut(n).enumerate() {
-            for (out, column) in row[first..][..count]
-                .iter_mut()
-                .zip(columns.chunks_exact(m))
-            {
-                *out = column[i];
-            }
+        let panel = ArrayView2::from_shape((k, count).f(), &panel)?;
+        let mut out = out.slice_mut(s![.., first..first + count]);
+        // For a row-major output `gemm` rearranges the panel, and for a column-major one `x`.
+        if m < MANY_ROWS {
+            let mut columns = ArrayViewMut2::from_shape((m, count).f(), &mut columns)?;
+            product(x, panel, columns.view_mut())?;
+            out.assign(&columns);
+        } else {
+            product(x, panel, out)?;
         }
     }
-    Ok(out)
+    Ok(values)
 }
 
 /// `out = a b`, in any layout.

@@ -45,11 +45,7 @@ impl Tensor {
     /// Rounds whole rows and adds them at the end.
     pub fn extend(&mut self, rows: &[f32]) {
         match &mut self.values {
-            Values::Bf16(values) => {
-                let start = values.len();
-                values.resize(start + rows.len(), bf16::ZERO);
-                vector::fill(&mut values[start..], rows, to_bf16);
-            }
+            Values::Bf16(values) => vector::extend(values, rows, to_bf16),
             Values::F16(values) => {
                 let start = values.len();
                 values.resize(start + rows.len(), f16::ZERO);
@@ -71,7 +67,7 @@ impl Tensor {
 
     pub fn to_f32(&self) -> Vec<f32> {
         match &self.values {
-            Values::Bf16(values) => values.iter().copied().map(widen_bf16).collect(),
+            Values::Bf16(values) => vector::map(values, widen_bf16),
             Values::F16(values) => values.to_f32_vec(),
             Values::F32(values) => values.clone(),
         }
