@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use super::exp::exp;
 use super::many_rows;
+use super::plain_loop::PlainLoop;
 use super::rotary::{self, Positions, Rotary};
 use super::tap::Tap;
 use super::value::{Matrix, copy};
@@ -163,7 +164,11 @@ impl Attention {
                         future.fill(0.0);
                         softmax(scores, bias(b, head, query), &hidden, tap);
                     }
-                    many_rows::add_product(scores.view(), v.t(), result.slice_mut(s![band, ..]));
+                    let result = result.slice_mut(s![band, ..]);
+                    match PlainLoop::of(tap.at(14), keys) {
+                        Some(plain) => plain.product(scores.view(), v.t(), result),
+                        None => many_rows::add_product(scores.view(), v.t(), result),
+                    }
                 }
             }
         });
@@ -176,6 +181,7 @@ impl Attention {
 fn softmax(scores: &mut [f32], bias: Option<ArrayView1<f32>>, hidden: &[usize], tap: Tap) {
     let hidden = &hidden[..hidden.partition_point(|&key| key < scores.len())];
     let [a, b, c] = [0, 1, 2].map(|place| tap.at(place));
+    let plain = PlainLoop::of(tap.at(15), scores.len());
     let bias = bias.as_ref().map(|bias| bias.as_standard_layout());
     vectorised! {
         for score in &mut *scores {
@@ -196,7 +202,10 @@ fn softmax(scores: &mut [f32], bias: Option<ArrayView1<f32>>, hidden: &[usize], 
         }
         hidden.iter().for_each(|&key| scores[key] = 0.0);
         // A query that sees no key is padding itself.
-        let total = c.round(vector::sum(scores));
+        let total = c.round(match &plain {
+            Some(plain) => plain.sum(ArrayView1::from(&*scores), |weight| weight),
+            None => vector::sum(scores),
+        });
         if total != 0.0 {
             for weight in scores {
                 *weight = b.round(a.round(*weight) / total);

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::tap::Tap;
 use super::value::{Matrix, copy, copy_with, map, take_columns};
-use super::{energy, few_rows, many_rows};
+use super::{few_rows, many_rows};
 use crate::dtype::Dtype;
 use crate::vector::{self, vectorised};
 
@@ -72,17 +72,11 @@ pub fn linear(inputs: &[(ArrayView2<f32>, Tap)], weight: &Weight) -> Vec<Matrix>
             stacked.into()
         }
     };
-    // Only its size matters, so one replay's energy serves all.
+    // Only its size matters, so one replay's energy serves all. It takes a whole product: with
+    // sparse or outlier weights, an estimate is too high for some outputs and hides their errors.
     let rounded = inputs.iter().find(|(_, tap)| !tap.is_exact());
-    let none = Matrix::zeros((0, terms));
-    let (sums, energy) = match rounded {
-        None => multiply(stacked.view(), none.view(), weight),
-        Some((x, tap)) if tap.covers_inputs() && rows > FEW_ROWS => (
-            multiply(stacked.view(), none.view(), weight).0,
-            energy::estimate(x.view(), weight.values.view()),
-        ),
-        Some((x, _)) => multiply(stacked.view(), map(x.view(), |x| x * x).view(), weight),
-    };
+    let squares = rounded.map_or(Matrix::zeros((0, terms)), |(x, _)| map(x.view(), |x| x * x));
+    let (sums, energy) = multiply(stacked.view(), squares.view(), weight);
     if inputs.len() == 1 && rounded.is_none() {
         return vec![sums];
     }

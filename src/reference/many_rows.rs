@@ -15,13 +15,25 @@ const RUN: usize = 256;
 const ROWS: usize = 6;
 
 /// `y += x · weightᵀ`, with `x [R, in]`, `weight [out, in]` and `y [R, out]`.
-pub fn add_product(x: ArrayView2<f32>, weight: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
+pub fn add_product(x: ArrayView2<f32>, weight: ArrayView2<f32>, y: ArrayViewMut2<f32>) {
+    add_in_runs(RUN, x, weight, y);
+}
+
+/// As [`add_product`], adding up `run` terms in order before they go to `y`.
+pub fn add_in_runs(
+    run: usize,
+    x: ArrayView2<f32>,
+    weight: ArrayView2<f32>,
+    mut y: ArrayViewMut2<f32>,
+) {
     let x = in_rows(&x);
     let (x, weight, y) = (x.view(), weight.view(), y.view_mut());
-    pulp::Arch::new().dispatch(Product { x, weight, y });
+    let run = run.max(1);
+    pulp::Arch::new().dispatch(Product { run, x, weight, y });
 }
 
 struct Product<'a> {
+    run: usize,
     x: ArrayView2<'a, f32>,
     weight: ArrayView2<'a, f32>,
     y: ArrayViewMut2<'a, f32>,
@@ -46,11 +58,11 @@ impl Product<'_> {
     fn in_tiles<S: Simd, const V: usize>(mut self, simd: S) {
         let (width, terms) = (V * S::F32_LANES, self.x.ncols());
         let x = Vec::from_iter(self.x.rows().into_iter().filter_map(|row| row.to_slice()));
-        let mut tile = vec![[simd.splat_f32s(0.0); V]; RUN.min(terms)];
+        let mut tile = vec![[simd.splat_f32s(0.0); V]; self.run.min(terms)];
         let weights = self.weight.axis_chunks_iter(Axis(0), width);
         for (weight, mut y) in weights.zip(self.y.axis_chunks_iter_mut(Axis(1), width)) {
-            for first in (0..terms).step_by(RUN) {
-                let run = first..terms.min(first + RUN);
+            for first in (0..terms).step_by(self.run) {
+                let run = first..terms.min(first + self.run);
                 let tile = &mut tile[..run.len()];
                 let values = bytemuck::cast_slice_mut(tile.as_flattened_mut());
                 transpose(weight.slice(s![.., run.clone()]), values, width);
@@ -148,6 +160,7 @@ mod tests {
 
             let (x, mut y) = (x.as_standard_layout(), start.clone());
             let product = Product {
+                run: 100,
                 x: x.view(),
                 weight: weight.view(),
                 y: y.view_mut(),

@@ -10,7 +10,6 @@
 pub mod attention;
 mod batch;
 mod bias;
-mod energy;
 mod exp;
 mod few_rows;
 mod graph;
@@ -19,6 +18,7 @@ mod llama;
 mod many_rows;
 pub mod ops;
 mod plain;
+mod plain_loop;
 pub mod rotary;
 mod step;
 mod t5;

@@ -4,11 +4,15 @@
 use ndarray::{ArrayView1, ArrayViewMut1};
 
 use super::exp::exp;
+use super::plain_loop::PlainLoop;
 use super::tap::Tap;
 use super::value::{Matrix, copy_with};
 use crate::vector::{self, combine};
 
-pub fn mean_square(row: ArrayView1<f32>) -> f32 {
+pub fn mean_square(row: ArrayView1<f32>, tap: Tap) -> f32 {
+    if let Some(plain) = PlainLoop::of(tap, row.len()) {
+        return plain.sum(row, |x| x * x) / row.len() as f32;
+    }
     let row = row.as_standard_layout();
     let row = row.as_slice().unwrap_or_default();
     let sum = vector::sum_of(row, row, |x, _| f64::from(x).powi(2));
@@ -20,14 +24,14 @@ pub fn rms_norm(
     x: &Matrix,
     gain: ArrayView1<f32>,
     epsilon: f32,
-    mean_square: impl Fn(ArrayView1<f32>) -> f32,
+    mean_square: impl Fn(ArrayView1<f32>, Tap) -> f32,
     tap: Tap,
 ) -> Matrix {
-    let [a, b, c, d] = [0, 1, 2, 3].map(|place| tap.at(place));
+    let [a, b, c, d, e] = [0, 1, 2, 3, 4].map(|place| tap.at(place));
     let gain = gain.mapv(|g| a.round(g));
     let mut y = x.as_standard_layout().into_owned();
     for mut row in y.rows_mut() {
-        let variance = c.round(a.round(mean_square(row.view())) + epsilon);
+        let variance = c.round(a.round(mean_square(row.view(), e)) + epsilon);
         let scale = b.round(1.0 / variance.sqrt());
         combine(
             &mut row,

@@ -72,13 +72,14 @@ impl Tap {
         }
     }
 
-    pub fn covers_inputs(&self) -> bool {
-        self.covers_inputs
-    }
-
     #[inline(always)]
     pub fn is_exact(&self) -> bool {
         self.unit == 0.0
+    }
+
+    /// Whether a relative error this large counts beside a move.
+    pub fn notices(&self, error: f32) -> bool {
+        !self.is_exact() && error > self.unit / 4.0
     }
 
     /// An independent tap for another place.

@@ -192,6 +192,25 @@ fn a_pass_that_reuses_earlier_positions_gives_the_logits_of_a_fresh_one() {
     }
 }
 
+/// A noise that was shared out among the outputs would hide errors in the quiet ones.
+#[test]
+fn an_outlier_weight_lends_no_noise_to_other_outputs() {
+    let wave = |shape, k| Matrix::from_shape_fn(shape, |(i, j)| ((k * i + j * j) as f32).sin());
+    for rows in [8, 200] {
+        let (mut x, mut weight) = (wave((rows, 96), 3), wave((64, 96), 5));
+        x.column_mut(7).fill(100.0);
+        weight.column_mut(7).fill(0.0);
+        let tap = Tap::rounding(Precision::Bf16, 1).covering_inputs();
+        let others = |weight: &Matrix| {
+            let y = linear::linear(&[(x.view(), tap)], &weight.into()).remove(0);
+            y.slice_move(s![.., 1..])
+        };
+        let before = others(&weight);
+        weight[[0, 7]] = 300.0;
+        assert_eq!(others(&weight), before);
+    }
+}
+
 #[test]
 fn replays_that_share_a_product_are_as_noisy_as_those_that_move_its_input() {
     let model = Model::open("seeded:small", None).unwrap();

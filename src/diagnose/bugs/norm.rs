@@ -108,8 +108,9 @@ impl Bug for PartialNorm {
             } else {
                 covered.len() as f32 / width as f32
             };
-            let mean_square =
-                |row: ArrayView1<f32>| weight * ops::mean_square(row.slice(s![covered.clone()]));
+            let mean_square = |row: ArrayView1<f32>, tap| {
+                weight * ops::mean_square(row.slice(s![covered.clone()]), tap)
+            };
             ops::rms_norm(
                 call.input(0, rank),
                 gain.row(0),

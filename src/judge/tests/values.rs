@@ -59,6 +59,65 @@ fn equal_rows_do_not_add_up_to_a_bias() {
     );
 }
 
+/// A run in f32 of a one-block model, on one prompt.
+fn in_f32(model: &str, prompt: Vec<u32>) -> Case {
+    Case {
+        prompts: Some(Prompts::Tokens(vec![prompt])),
+        dtype: Some(Precision::F32),
+        max_new_tokens: Some(1),
+        ..case(&format!("{model},blocks=1"), 1, &[])
+    }
+}
+
+#[test]
+fn long_sums_over_equal_keys_are_rounding() {
+    for length in [301, 512, 1000] {
+        assert_consistent(&run(&in_f32("tiny", vec![7; length])).unwrap());
+    }
+}
+
+#[test]
+fn a_long_prompt_of_varied_tokens_keeps_attention_tight() {
+    const MIXED: &str = "encoder.block.0.layer.0.SelfAttention.o.input";
+    let dump = Dump::of(in_f32("tiny", (0..256).map(|i| 3 + i).collect()));
+    assert_consistent(&dump.judge());
+    let scaled = dump.edit(MIXED, &[0], |x| *x *= 1.00002);
+    assert_eq!(scaled.first_finding().checkpoint.unwrap(), MIXED);
+}
+
+#[test]
+fn a_norm_may_add_its_squares_in_one_loop_from_either_end() {
+    const INPUT: &str = "encoder.block.0.layer.0";
+    const NORM: &str = "encoder.block.0.layer.1.layer_norm";
+    let dump = Dump::of(in_f32("tiny,d_model=4096", (3..19).collect()));
+    let model = crate::model::Model::open(&dump.model, None).unwrap();
+    let gain = model.weights.read_all(&format!("{NORM}.weight")).unwrap();
+    for step in [1, -1] {
+        // One huge channel comes first, and absorbs the squares of the others.
+        let mut dump =
+            (dump.clone().keep(|name, _| [INPUT, NORM].contains(&name))).edit(INPUT, &[0], |x| {
+                x.slice_mut(s![.., .., ..;step])
+                    .slice_mut(s![.., .., 0])
+                    .fill(1e4)
+            });
+        let mut normed = dump.get(INPUT, 0).clone();
+        for mut row in normed.rows_mut() {
+            let squares: f32 = row.slice(s![..;step]).iter().map(|x| x * x).sum();
+            row *= &(&gain.row(0) / (squares / 4096.0 + 1e-6).sqrt());
+        }
+        *dump.get(NORM, 0) = normed;
+        let wrong = |dump: &Dump| {
+            let names = dump.judge().findings.into_iter().flat_map(|f| f.checkpoint);
+            Vec::from_iter(names.filter(|name| name.starts_with("encoder")))
+        };
+        assert_eq!(wrong(&dump), [INPUT]);
+        assert_eq!(
+            wrong(&dump.edit(NORM, &[0], |x| *x *= 1.002)),
+            [INPUT, NORM]
+        );
+    }
+}
+
 #[test]
 fn sparse_traces_are_consistent_and_say_what_they_cover() {
     let dump = Dump::healthy(2);
