@@ -79,6 +79,7 @@ impl<'a> HeldWeights<'a> {
     fn load(&self, name: &str) -> Result<Arc<Matrix>> {
         self.loaded.get(name.to_owned(), || {
             let [rows, columns] = self.shape(name)?;
+            self.loaded.make_room(4 * rows * columns);
             let (mut values, band) = (vec![0.0; rows * columns], BAND.div_ceil(columns));
             let bands = values.par_chunks_mut(band * columns).enumerate();
             bands.try_for_each(|(i, values)| {
