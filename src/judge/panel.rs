@@ -11,8 +11,9 @@ use super::noise::Scores;
 use super::replay::{Along, Lane, Mistake, Replay};
 use super::scene::{Scene, Stretch};
 use super::sums::{self, relative_gap};
-use super::truncation;
+use super::truncation::{self, Sawtooth};
 use super::view::View;
+use crate::dtype::Dtype;
 use crate::reference::{AxisKind, Matrix, NodeId, Spread, Value, unit_roundoff};
 use crate::report::Status;
 use crate::vector;
@@ -130,6 +131,7 @@ struct Trial {
     view: View,
     expected: Arc<Matrix>,
     measured: Measurement,
+    sawtooth: Option<Sawtooth>,
 }
 
 impl<'m> Panel<'m> {
@@ -262,14 +264,17 @@ impl<'m> Panel<'m> {
                 measured: gauge.measure(&view.observed, &expected, None, &rounded),
                 view,
                 expected,
+                sawtooth: None,
             }
         };
         let mut trials: Vec<Trial> = views.into_par_iter().map(screen).collect();
+        let dtype = scene.precision.storage();
         let is_clear = trials.iter().all(|Trial { measured, .. }| {
             let limits = least.screen(&measured.replays);
             measured.scores.over(limits).largest() <= 1.0
                 && (measured.noise).is_none_or(|noise| noise <= SCREENING_CEILING)
-        });
+        }) && (trials.par_iter())
+            .all(|trial| trial.suspect_sawtooth(dtype).is_none());
         if !is_clear {
             self.measure_again(scene, id, &first[1..], gauge, &mut trials)?;
         }
@@ -302,12 +307,16 @@ impl<'m> Panel<'m> {
                 if seen > MEASURING {
                     let scores = sums::scores(rounded.view(), expected, &trial.measured.sigma);
                     trial.measured.replays.push(scores);
+                    if let Some(sawtooth) = &mut trial.sawtooth {
+                        sawtooth.add_replay(rounded.view(), expected, &trial.measured.sigma);
+                    }
                 } else {
                     deviations.add(rounded.view(), expected);
                 }
                 if seen == MEASURING {
                     let observed = &trial.view.observed;
                     trial.measured = gauge.measure(observed, expected, Some(deviations), &[]);
+                    trial.sawtooth = trial.suspect_sawtooth(scene.precision.storage());
                 }
             }
         };
@@ -320,6 +329,11 @@ impl<'m> Panel<'m> {
 }
 
 impl Trial {
+    fn suspect_sawtooth(&self, dtype: Dtype) -> Option<Sawtooth> {
+        let (observed, sigma) = (&self.view.observed, &self.measured.sigma);
+        Sawtooth::suspect(observed, &self.expected, sigma, dtype)
+    }
+
     fn conclude(self, scene: &Scene, limits: Scores) -> Comparison {
         let (view, expected) = (self.view, self.expected);
         let Measurement {
@@ -329,8 +343,8 @@ impl Trial {
             ..
         } = self.measured;
         let (observed, over) = (&*view.observed, scores.over(limits));
-        let truncated =
-            truncation::evidence(observed, &expected, &sigma, scene.precision.storage());
+        let truncated = truncation::bit_for_bit(observed, &expected, scene.precision.storage())
+            .or_else(|| self.sawtooth?.evidence());
         // The test that describes the error best comes first: any large error fails the others too.
         let failed = [
             (Test::Truncation, truncated.unwrap_or(0.0)),

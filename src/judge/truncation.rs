@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use half::f16;
-use ndarray::{Array1, Zip};
+use ndarray::{Array1, ArrayView2, Zip};
 
 use super::bands;
 use crate::dtype::Dtype;
@@ -20,8 +20,12 @@ const WITNESSES: usize = 80;
 const EXCEPTIONS: usize = 200;
 
 /// Standard errors by which the errors must follow the size of the last place. The score is a
-/// self-normalised sum, so chance gets this far with a probability below e^(-7²/2) = 2·10⁻¹¹.
+/// self-normalised sum, so independent errors get this far with a probability below
+/// e^(-7²/2) = 2·10⁻¹¹.
 const DEVIATIONS: f64 = 7.0;
+/// The same in multiples of the rounded replays' RMS score. Columns share the errors made earlier
+/// on a stretch: a real model's healthy logits can score above 10.
+const REPLAY_DEVIATIONS: f64 = 6.0;
 
 fn truncate(dtype: Dtype, x: f32) -> f32 {
     match dtype {
@@ -34,20 +38,13 @@ fn truncate(dtype: Dtype, x: f32) -> f32 {
     }
 }
 
-/// The evidence for truncation as a multiple of what chance explains, if it is above 1. `sigma` is
-/// each element's noise.
-pub fn evidence(observed: &Matrix, exact: &Matrix, sigma: &Matrix, dtype: Dtype) -> Option<f64> {
-    let last_place = match dtype {
-        Dtype::Bf16 => 0.5_f32.powi(7),
-        Dtype::F16 => 0.5_f32.powi(10),
-        Dtype::F32 => return None,
-    };
-    bit_for_bit(observed, exact, dtype).or_else(|| sawtooth(observed, exact, sigma, last_place))
-}
-
 /// Where truncation is an operation's only rounding, the tensor is the replay with its last bits
-/// dropped, element for element.
-fn bit_for_bit(observed: &Matrix, exact: &Matrix, dtype: Dtype) -> Option<f64> {
+/// dropped, element for element. Gives the evidence as a multiple of what chance explains, if it is
+/// above 1.
+pub fn bit_for_bit(observed: &Matrix, exact: &Matrix, dtype: Dtype) -> Option<f64> {
+    if dtype == Dtype::F32 {
+        return None;
+    }
     let mut exceptions = 0..observed.len() / EXCEPTIONS;
     let matches = Zip::from(observed)
         .and(exact)
@@ -65,13 +62,58 @@ fn bit_for_bit(observed: &Matrix, exact: &Matrix, dtype: Dtype) -> Option<f64> {
 
 /// After other roundings, truncation still takes half a last place on average. That is twice as
 /// much of a value just above a power of two as of one just below, and no wrong scale or offset
-/// has that shape. `last_place` is that of the number 1.
-fn sawtooth(observed: &Matrix, exact: &Matrix, sigma: &Matrix, last_place: f32) -> Option<f64> {
-    // The score cannot pass the root of the number of columns, and a very few leave nothing but
-    // rounding once the fits are taken out.
-    if exact.ncols() as f64 <= DEVIATIONS * DEVIATIONS {
-        return None;
+/// has that shape.
+pub struct Sawtooth {
+    /// That of the number 1.
+    last_place: f32,
+    score: f64,
+    /// Those of rounded replays, as if each were the engine.
+    replays: Vec<f64>,
+}
+
+impl Sawtooth {
+    /// If the errors have that shape and size, beyond what independent errors could. `sigma` is
+    /// each element's noise.
+    pub fn suspect(
+        observed: &Matrix,
+        exact: &Matrix,
+        sigma: &Matrix,
+        dtype: Dtype,
+    ) -> Option<Self> {
+        let last_place = match dtype {
+            Dtype::Bf16 => 0.5_f32.powi(7),
+            Dtype::F16 => 0.5_f32.powi(10),
+            Dtype::F32 => return None,
+        };
+        // The score cannot pass the root of the number of columns, and a very few leave nothing but
+        // rounding once the fits are taken out.
+        if exact.ncols() as f64 <= DEVIATIONS * DEVIATIONS {
+            return None;
+        }
+        let (score, size) = fit(observed.view(), exact, sigma, last_place);
+        ((0.5..1.5).contains(&size) && score > DEVIATIONS).then_some(Self {
+            last_place,
+            score,
+            replays: Vec::new(),
+        })
     }
+
+    pub fn add_replay(&mut self, rounded: ArrayView2<f32>, exact: &Matrix, sigma: &Matrix) {
+        let (score, _) = fit(rounded, exact, sigma, self.last_place);
+        self.replays.extend(score.is_finite().then_some(score));
+    }
+
+    /// The score as a multiple of what chance explains, if it is above 1.
+    pub fn evidence(&self) -> Option<f64> {
+        let squares: f64 = self.replays.iter().map(|score| score * score).sum();
+        let spread = (squares / self.replays.len().max(1) as f64).sqrt();
+        let limit = DEVIATIONS.max(REPLAY_DEVIATIONS * spread);
+        (self.score > limit).then_some(self.score / limit)
+    }
+}
+
+/// How far the errors follow the sawtooth: in standard errors, and as a multiple of truncation's.
+fn fit(observed: ArrayView2<f32>, exact: &Matrix, sigma: &Matrix, last_place: f32) -> (f64, f64) {
     // Summed by column, since equal rows have equal errors and must count as one.
     let width = exact.ncols();
     let of_band = |rows: &[[&[f32]; 3]]| {
@@ -114,8 +156,7 @@ fn sawtooth(observed: &Matrix, exact: &Matrix, sigma: &Matrix, last_place: f32) 
     // In f64, where the squares of these tiny products cannot underflow.
     let agreement = agreement.mapv(f64::from);
     let score = agreement.sum() / agreement.dot(&agreement).sqrt();
-    let is_full_size = (0.5..1.5).contains(&(agreement.sum() / f64::from(length)));
-    (is_full_size && score > DEVIATIONS).then_some(score / DEVIATIONS)
+    (score, agreement.sum() / f64::from(length))
 }
 
 /// Takes from `a` the multiple of `b` that fits it best.
