@@ -167,3 +167,28 @@ fn take_out(a: &mut [f32], b: &[f32]) {
         *a -= multiple * b;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The evidence against a truncated row, when the rounded replays' errors follow the sawtooth
+    /// by `shared` of its size, up and down in turn.
+    fn evidence_beside_replays(shared: f32) -> Option<f64> {
+        let exact = Matrix::from_shape_fn((1, 4096), |(_, i)| (3.0 * (i as f32).sin()).exp());
+        let cut = exact.mapv(|r| truncate(Dtype::Bf16, r));
+        let sigma = &exact / 512.0;
+        let mut sawtooth = Sawtooth::suspect(&cut, &exact, &sigma, Dtype::Bf16).unwrap();
+        for share in [shared, -shared] {
+            let replay = exact.mapv(|r| Dtype::Bf16.round(r)) + (&cut - &exact) * share;
+            sawtooth.add_replay(replay.view(), &exact, &sigma);
+        }
+        sawtooth.evidence()
+    }
+
+    #[test]
+    fn a_sawtooth_counts_only_where_rounding_does_not_make_one_too() {
+        assert!(evidence_beside_replays(0.0).is_some());
+        assert_eq!(evidence_beside_replays(0.5), None);
+    }
+}

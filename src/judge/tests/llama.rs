@@ -53,6 +53,19 @@ fn a_trace_may_hold_any_few_checkpoints() {
 }
 
 #[test]
+#[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct from the hub"]
+fn errors_that_all_logits_share_are_not_taken_for_truncation() {
+    // With AVX-512, this prompt's rounding follows truncation's shape by 10 standard errors.
+    let dump = Dump::of(Case {
+        model: Some("HuggingFaceTB/SmolLM2-135M-Instruct".into()),
+        prompts: Some(Prompts::Texts(vec!["a a of translate why code".into()])),
+        max_new_tokens: Some(1),
+        ..case("tiny-llama", 1, &[])
+    });
+    assert_consistent(&dump.keep(|name, _| name == "lm_head").judge());
+}
+
+#[test]
 fn one_copy_of_a_key_head_can_be_wrong_alone() {
     // Ranks 0 to 2 each hold the first key/value head.
     let dump = Dump::of(case("tiny-llama", 6, &[])).edit(K, &[1], |k| *k *= -1.0);
