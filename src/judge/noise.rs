@@ -75,12 +75,7 @@ impl Scores {
     }
 
     fn bias_limit(self, replays: &[Self], deviations: f64) -> f64 {
-        let mean_square = replays
-            .iter()
-            .map(|scores| scores.bias.powi(2))
-            .sum::<f64>()
-            / replays.len().max(1) as f64;
-        self.bias + deviations * mean_square.sqrt()
+        self.bias + deviations * root_mean_square(replays.iter().map(|scores| scores.bias))
     }
 
     /// Each score as a multiple of its limit.
@@ -95,6 +90,12 @@ impl Scores {
     pub fn largest(self) -> f64 {
         self.rms.max(self.peak).max(self.bias)
     }
+}
+
+/// 0 without samples.
+pub fn root_mean_square(samples: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = samples.len().max(1) as f64;
+    (samples.map(|x| x * x).sum::<f64>() / count).sqrt()
 }
 
 /// The mean plus some standard deviations.

@@ -9,6 +9,7 @@ use half::f16;
 use ndarray::{Array1, ArrayView2, Zip};
 
 use super::bands;
+use super::noise::root_mean_square;
 use crate::dtype::Dtype;
 use crate::reference::Matrix;
 use crate::vector::{self, vectorised};
@@ -105,8 +106,7 @@ impl Sawtooth {
 
     /// The score as a multiple of what chance explains, if it is above 1.
     pub fn evidence(&self) -> Option<f64> {
-        let squares: f64 = self.replays.iter().map(|score| score * score).sum();
-        let spread = (squares / self.replays.len().max(1) as f64).sqrt();
+        let spread = root_mean_square(self.replays.iter().copied());
         let limit = DEVIATIONS.max(REPLAY_DEVIATIONS * spread);
         (self.score > limit).then_some(self.score / limit)
     }
