@@ -5,6 +5,7 @@ pub mod binary;
 pub mod cache;
 pub mod dtype;
 pub mod limits;
+pub mod python;
 pub mod safetensors;
 pub mod signals;
 pub mod simd;
