@@ -1,5 +1,6 @@
 """Follows transformers' `generate`: how it decodes, and the tokens that it chooses."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import wraps
@@ -25,17 +26,19 @@ def watch(model: Any, passes: Passes, writer: Writer, undo: ExitStack) -> None:
         return made
 
     @wraps(generate)
-    def traced(inputs: Any = None, generation_config: Any = None, *args: Any, **kw: Any) -> Any:
+    def traced(*args: Any, **kwargs: Any) -> Any:
         if passes.is_paused:
-            return generate(inputs, generation_config, *args, **kw)
-        config, _ = model._prepare_generation_config(generation_config, **kw)
+            return generate(*args, **kwargs)
+        kw = dict(zip(inspect.signature(generate).parameters, args, strict=False)) | kwargs
+        inputs = kw.pop("inputs", None)
+        config, _ = model._prepare_generation_config(kw.pop("generation_config", None), **kw)
         _check_decoding(config, kw)
         with passes.generating():
-            result = generate(inputs, generation_config, *args, **kw)
+            result = generate(*args, **kwargs)
 
         steering = [getattr(x, "__name__", type(x).__name__) for x in processors]
         steering += ["stop_strings"] * bool(config.stop_strings)
-        steering += ["stopping_criteria"] * bool(kw.get("stopping_criteria") or any(args[1:2]))
+        steering += ["stopping_criteria"] * bool(kw.get("stopping_criteria"))
         _declare_decoding(writer, config.do_sample, steering)
 
         prompt = passes.prompt

@@ -7,17 +7,12 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from . import _modules
-from ._operations import Operations
+from . import _modules, _structure
+from ._operations import Operations, storage
 from ._reductions import Reductions
-from ._values import activations, heads_side_by_side, is_partial, local, tensors_in
-
-# The projections that end a sublayer. They also have `.input` and `.partial` checkpoints.
-OUTPUT_PROJECTIONS = ("o", "wo", "o_proj", "down_proj")
-# The first of these that a block has takes the residual after attention, which is its `.input`.
-RESIDUAL_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm")
-# The norms over each head, and the projections that their heads may come from.
-HEAD_NORMS = {"q_norm": ("q_proj", "qkv_proj"), "k_norm": ("k_proj", "qkv_proj")}
+from ._routing import Routing, is_rank_local, routing_in
+from ._structure import leaf, parent
+from ._values import activations, heads_side_by_side, is_partial, is_same, local, tensors_in
 
 
 class Recorder(Protocol):
@@ -46,27 +41,40 @@ class Hooks:
         undo: ExitStack,
     ) -> None:
         self._recorder, self._operations, self._undo = recorder, operations, undo
+        self._is_distributed = is_distributed
         self._reductions = Reductions(self._keep, recorder._note, is_distributed)
         operations.listeners.append(self._reductions)
-        # The hidden width, and the outputs of the projections in the sublayer that is running.
+        self._embeddings = _modules.embeddings(model)
+        self._hidden = _modules.hidden_width(model)
+        # The input's width, and the layers' outputs, in the sublayer that is running.
         self._width = 0
-        self._projected: dict[str, Tensor] = {}
-        # A projection and the module around it give the same checkpoint. The first stands.
-        self._has_kept: dict[str, bool] = {}
+        self._projected: list[Tensor] = []
+        # For each sublayer that usually returns its projection's output: the projection's name.
+        self._sublayers: dict[str, str] = {}
+        # What was recorded of those projections, until their sublayers have been compared with it.
+        self._results: dict[str, Tensor | None] = {}
+        # The mixtures whose routers return ids, and the modules whose ids are a rank's own.
+        self._routed: set[str] = set()
+        self._rank_local: set[str] = set()
+        # The head's output in this pass, and whether the model returns other logits than that.
+        self._head: Tensor | None = None
+        self._has_logits = _structure.changes_logits(getattr(model, "config", None))
 
         found = _modules.checkpoints(model)
-        for name in [name for name in found if _leaf(name) in OUTPUT_PROJECTIONS]:
-            if (parent := name.rpartition(".")[0]) in found:
-                self._hook_projection(name, found[name], found.pop(parent))
-                found = {x: found[x] for x in found if not f"{x}.".startswith(f"{name}.")}
+        self._mixtures = self._hook_experts(found)
+        for name in _structure.residual_norms(found):
+            self._before(found[name], self._begin_norm, name)
+        for name in _structure.output_projections(found, self._hidden):
+            if name in found and parent(name) in found:
+                self._hook_projection(name, found)
         aliases = defaultdict(list)
         for name, module in found.items():
             aliases[module].append(name)
-            norms = (f"{name}.{norm}" for norm in RESIDUAL_NORMS)
-            if norm := next((norm for norm in norms if norm in found), None):
-                self._before(found[norm], self._begin_norm, norm)
         for module, names in aliases.items():
             self._after(module, self._end_module, names)
+        # What a pipeline's earlier stages return is not theirs.
+        if "lm_head" in found or not is_distributed:
+            self._after(model, self._end_model, "logits")
         for module in {model, *_modules.stacks(model).values()}:
             hook = module.register_forward_hook(lambda *x: self.end_pass(x[2]), always_call=True)
             undo.enter_context(hook)
@@ -75,22 +83,37 @@ class Hooks:
         with self._operations.suspended():
             self._reductions.settle(output, ends_pass=True)
             self._projected.clear()
+            self._results.clear()
 
-    def _hook_projection(self, name: str, projection: nn.Module, parent: nn.Module) -> None:
-        self._before(parent, self._begin_sublayer, name)
-        self._before(projection, self._begin_projection, name)
-        self._after(projection, self._end_projection, name)
-        self._after(parent, self._end_sublayer, name)
+    def _hook_experts(self, found: dict[str, nn.Module]) -> set[str]:
+        """Takes the experts out of `found`, and gives the names of the modules around them."""
+        names = [name for name, module in found.items() if _structure.is_experts(name, module)]
+        for name in names:
+            if name in found:
+                self._before(found[name], self._begin_experts, name)
+                self._after(found[name], self._end_experts, name)
+                _remove(found, name)
+        return {parent(name) for name in names}
+
+    def _hook_projection(self, name: str, found: dict[str, nn.Module]) -> None:
+        around = parent(name)
+        self._before(found[name], self._begin_projection, name)
+        self._after(found[name], self._end_projection, name)
+        _remove(found, name)
+        if leaf(name) in _structure.OUTPUT_PROJECTIONS and not _structure.is_block(around):
+            self._sublayers[around] = name
+            self._before(found[around], self._begin_sublayer, around)
+            self._after(found.pop(around), self._end_sublayer, around)
 
     def _before(self, module: nn.Module, handle: Callable[..., None], name: object) -> None:
-        def hook(_module: nn.Module, args: Any, kwargs: Any) -> None:
-            self._run(handle, name, _floats((args, kwargs)))
+        def hook(module: nn.Module, args: Any, kwargs: Any) -> None:
+            self._run(handle, name, module, (args, kwargs))
 
         self._undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def _after(self, module: nn.Module, handle: Callable[..., None], name: object) -> None:
         def hook(module: nn.Module, args: Any, kwargs: Any, output: object) -> None:
-            self._run(handle, name, module, _floats((args, kwargs)), output)
+            self._run(handle, name, module, (args, kwargs), output)
 
         self._undo.enter_context(module.register_forward_hook(hook, with_kwargs=True))
 
@@ -99,71 +122,143 @@ class Hooks:
             with self._operations.suspended():
                 handle(*arguments)
 
-    def _begin_sublayer(self, name: str, given: list[Tensor]) -> None:
+    def _begin_sublayer(self, _name: str, _module: nn.Module, arguments: object) -> None:
+        given = _floats(arguments)
         self._width = given[0].shape[-1] if given else 0
-        self._has_kept[name] = False
         self._projected.clear()
 
-    def _begin_projection(self, name: str, given: list[Tensor]) -> None:
+    def _begin_projection(self, name: str, _module: nn.Module, arguments: object) -> None:
+        given = _floats(arguments)
         self._reductions.settle(given)
+        self._projected.clear()
+        if parent(name) in self._sublayers:
+            self._results[name] = None
         if given:
             self._keep(f"{name}.input", local(given[0]))
             if self._recorder._wants(f"{name}.partial"):
-                self._reductions.begin_projection(name, given[0], self._width)
+                width = self._width if parent(name) in self._sublayers else self._hidden
+                self._reductions.begin_projection(name, given[0], width)
 
     def _end_projection(self, name: str, module: nn.Module, _given: object, output: object) -> None:
         parts = activations(module, output)[:1]
         if parts:
-            self._reductions.end_projection(parts[0])
+            self._reductions.end_term(name, parts[0])
         self._hold(name, parts)
 
     def _end_sublayer(self, name: str, module: nn.Module, _given: object, output: object) -> None:
-        # Of (result, residual), only the result is the projection's.
-        self._hold(name, activations(module, output)[:1])
+        if self._recorder._wants(self._sublayers[name]):
+            # Of (result, residual), only the result is the projection's.
+            self._hold(name, activations(module, output)[:1])
 
-    def _begin_norm(self, name: str, given: list[Tensor]) -> None:
+    def _begin_norm(self, name: str, module: nn.Module, arguments: object) -> None:
         # A fused norm takes the sublayer's result and the residual, and adds them itself.
+        given = _floats(arguments)
         if len(given) <= 2:
-            self._hold(f"{name}.input", given)
+            self._hold(f"{name}.input", given[:1] if _structure.is_stock(module) else given)
+
+    def _begin_experts(self, name: str, _module: nn.Module, arguments: object) -> None:
+        given = _floats(arguments)
+        self._reductions.settle(given[:1])
+        if routing := _routing_of_experts(arguments):
+            if parent(name) not in self._routed:
+                self._keep_routing(name, routing)
+            if self._recorder._wants(f"{name}.partial"):
+                self._reductions.begin_experts(name, given[0])
+
+    def _end_experts(self, name: str, module: nn.Module, arguments: object, output: object) -> None:
+        # Experts that are given no routing have been given their tokens in another order.
+        if _routing_of_experts(arguments) and (parts := activations(module, output)[:1]):
+            self._reductions.end_term(name, parts[0])
+            self._hold(name, parts)
 
     def _end_module(
-        self, names: list[str], module: nn.Module, given: list[Tensor], output: object
+        self, names: list[str], module: nn.Module, arguments: object, output: object
     ) -> None:
         # The stacks may share one embedding module.
-        name = next((x for x in names if x.startswith(f"{self._recorder._stack}.")), names[0])
+        name = next((x for x in names if self._recorder._stack in x.split(".")), names[0])
+        if parent(name) in self._mixtures and (routing := routing_in(output)):
+            return self._end_router(name, routing, output)
         parts = activations(module, output)
-        if _leaf(name) == "embed_tokens" or any(map(_modules.has_weights, module.children())):
-            return self._hold(name, parts)
+        if module in self._embeddings or _structure.is_composite(module):
+            self._hold(name, parts)
+            if _structure.is_block(name):
+                self._reductions.end_block()
+                self._projected.clear()
+            return
         self._reductions.settle(output)
         if len(parts) != 1 or is_partial(parts[0]):
             return
-        value, leaf = local(parts[0]), _leaf(name)
-        if leaf in HEAD_NORMS:
-            return self._keep_heads(name, value, given)
-        if leaf.endswith("_proj"):
-            self._projected[leaf] = value
+        value, given = local(parts[0]), _floats(arguments)
+        if name == "lm_head":
+            self._head = value.clone()
+        elif self._projected and given and value.ndim == self._projected[-1].ndim + 1:
+            return self._keep_heads(name, value, local(given[0]))
+        else:
+            self._projected.append(value)
         self._keep(name, value)
 
-    def _keep_heads(self, name: str, normed: Tensor, given: list[Tensor]) -> None:
-        sources = [self._projected[x] for x in HEAD_NORMS[_leaf(name)] if x in self._projected]
-        if sources and given:
-            value = heads_side_by_side(normed, local(given[0]), sources[0])
-            if value is not None:
-                self._keep(name, value)
+    def _end_router(self, name: str, routing: Routing, output: object) -> None:
+        self._reductions.settle(output)
+        self._routed.add(parent(name))
+        if routing.others and not is_partial(routing.others[0]):
+            self._keep(name, local(routing.others[0]))
+        self._keep_routing(name, routing)
+
+    def _end_model(self, name: str, _model: nn.Module, _given: object, output: object) -> None:
+        head, self._head, logits = self._head, None, getattr(output, "logits", None)
+        if isinstance(logits, Tensor) and not is_partial(logits):
+            logits = local(logits)
+            # A model may compute with its head's weights, and never call the head.
+            self._has_logits |= head is None or (
+                head.shape == logits.shape and not is_same(head, logits.to(head.device))
+            )
+            if self._has_logits:
+                self._keep(name, logits)
+
+    def _keep_routing(self, name: str, routing: Routing) -> None:
+        ids, weights = local(routing.ids), local(routing.weights)
+        if self._is_distributed and is_rank_local(ids, weights):
+            self._rank_local.add(name)
+        if name not in self._rank_local:
+            self._keep(f"{name}.ids", ids)
+            self._keep(f"{name}.weights", weights)
+
+    def _keep_heads(self, name: str, value: Tensor, given: Tensor) -> None:
+        """For a value with one more axis than the layers before it gave, as a head's norm has."""
+        sources = [x for x in self._projected if storage(x) == storage(given)]
+        heads = heads_side_by_side(value, given, (sources or self._projected)[-1])
+        if heads is not None and value.ndim == 4:
+            self._keep(name, heads)
+        elif value.ndim == 3:
+            self._keep(name, value if heads is None else heads)
 
     def _hold(self, name: str, parts: list[Tensor]) -> None:
         if self._recorder._wants(name):
             self._reductions.hold(name, parts)
 
     def _keep(self, name: str, value: Tensor) -> None:
-        if not self._has_kept.get(name):
-            self._recorder._keep(name, value)
-        if name in self._has_kept:
-            self._has_kept[name] = True
+        if name in self._results:
+            self._results[name] = value.clone()
+        elif projection := self._sublayers.get(name):
+            has_run, result = projection in self._results, self._results.pop(projection, None)
+            if result is not None and is_same(result.flatten(), value.flatten().to(result.device)):
+                return
+            if has_run and result is None and projection not in self._reductions.scaled:
+                # The sublayer has summed the projection's terms.
+                name = projection
+                self._reductions.replace(name)
+        self._recorder._keep(name, value)
 
 
-def _leaf(name: str) -> str:
-    return name.rpartition(".")[2]
+def _remove(found: dict[str, nn.Module], name: str) -> None:
+    """Removes a module, and all within it."""
+    for inner in [x for x in found if f"{x}.".startswith(f"{name}.")]:
+        del found[inner]
+
+
+def _routing_of_experts(arguments: object) -> Routing | None:
+    routing = routing_in(arguments)
+    return routing if routing and routing.others else None
 
 
 def _floats(arguments: object) -> list[Tensor]:

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ._values import tensors_in
 
 MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "einsum", "_scaled_mm")
+SCALINGS = ("mul", "div", "true_divide", "addcmul", "addcdiv")
 COLLECTIVE = re.compile("c10d|symm_mem|reduce|gather|scatter|all_?(to_?|2)all|broadcast")
 
 
@@ -45,6 +46,7 @@ class Operation:
         namespace, _, self.name = schema.name.partition("::")
         self.kind = _kind(namespace, self.name)
         self.is_pointwise = torch.Tag.pointwise in operator.tags
+        self.is_scaling = self.name.rstrip("_") in SCALINGS or kwargs.get("alpha", 1) != 1
         self.operands = list(tensors_in((args, kwargs)))
         self.storages = {storage(operand) for operand in self.operands}
         given = dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs

@@ -125,8 +125,6 @@ class Capture:
         undo.callback(self._operations.stop)
         self._hooks = Hooks(model, self, self._operations, self._writer.world_size > 1, undo)
         if self._requests is None:
-            if _caps_logits(model):
-                undo.enter_context(model.register_forward_hook(self._keep_logits))
             self._passes = Passes(model, self._writer, self._operations, undo)
             if hasattr(model, "_get_logits_processor"):
                 _generate.watch(model, self._passes, self._writer, undo)
@@ -158,12 +156,6 @@ class Capture:
 
     def _note(self, text: str) -> None:
         self._writer.note(text)
-
-    def _keep_logits(self, _model: nn.Module, _args: object, output: object) -> None:
-        logits = getattr(output, "logits", None)
-        if isinstance(logits, Tensor) and self._stack is not None:
-            with self._operations.suspended():
-                self._keep("logits", local(logits))
 
     def _declare_precision(self) -> None:
         if self._undeclared is not None:
@@ -264,13 +256,6 @@ def _given(name: str, tensor: Any) -> Tensor:
     return local(tensor)
 
 
-def _caps_logits(model: nn.Module) -> bool:
-    """Whether the model has a soft cap, or its family has: a cap that was lost must show."""
-    config = getattr(model, "config", None)
-    is_capped = any(getattr(x, "final_logit_softcapping", None) for x in (config, type(config)))
-    return is_capped and _modules.has_weights(getattr(model, "lm_head", None))
-
-
 def _check_model(model: nn.Module, packed: bool) -> None:
     if any(kind.__module__.startswith("transformers.") for kind in type(model).__mro__):
         _check_transformers(sys.modules["transformers"].__version__)
@@ -279,7 +264,7 @@ def _check_model(model: nn.Module, packed: bool) -> None:
             raise CaptureError("dropout is on, which cannot be replayed: call model.eval() first")
     if not packed and not any(_modules.stacks(model)):
         raise CaptureError(
-            "no submodule of the model has embed_tokens: pass the whole transformers model, with "
+            "no submodule of the model embeds tokens: pass the whole transformers model, with "
             "its head, or pass none and call record()"
         )
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from ._structure import is_stock
+
 
 def tensors_in(value: object) -> Iterator[Tensor]:
     """The tensors in nested tuples, lists and dicts."""
@@ -25,7 +27,8 @@ def activations(module: torch.nn.Module, output: object) -> list[Tensor]:
         return []
     if len(rest) == 1 and isinstance(second := rest[0], Tensor):
         # A fused norm, which has no submodules, returns (normalised, residual): not a sum.
-        if second.shape == first.shape and next(module.children(), None) is not None:
+        is_block = next(module.children(), None) is not None and not is_stock(module)
+        if second.shape == first.shape and is_block:
             return [first, second]
         # A bias that is left for the caller to add, as in Megatron.
         if second.shape == first.shape[-1:] and second.is_floating_point():
@@ -40,7 +43,7 @@ def heads_side_by_side(normed: Tensor, given: Tensor, projected: Tensor) -> Tens
     """
     leading = projected.shape[:-1]
     orders = [(normed, given)]
-    if normed.ndim == 4 and normed.shape[1:3] != (1, 1):
+    if normed.ndim == given.ndim == 4 and normed.shape[1:3] != (1, 1):
         orders.append((normed.transpose(1, 2), given.transpose(1, 2)))
     orders = [order for order in orders if order[0].shape[: len(leading)] == leading]
     if len(orders) > 1:
