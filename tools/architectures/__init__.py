@@ -1,0 +1,1 @@
+"""Benchmarks of the transformers reference, on tiny models of every architecture."""
