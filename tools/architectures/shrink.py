@@ -58,7 +58,7 @@ def _rules(size: Size) -> dict[str, int]:
         r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_?ff|dim_ff|[dn]_inner": hidden * 3 // 2,
         r"feed_forward_size|mlp_dim": hidden * 3 // 2,
         r".*hidden_size.*|d_model|n_embd|.*emb(ed|edding)?(_proj)?_(dim|size)|lru_width": hidden,
-        r"(projector|vision)_(in|out)put_dim|input_size": hidden,
+        r"(projector|vision|adapter)_(in|out)(put)?_dim|input_size": hidden,
     }
 
 
@@ -119,10 +119,10 @@ def _with_few_layers(settings: Settings) -> Settings:
     kept = list(firsts.values())[:4]
     # With no list, a period or a count of dense layers may still give a second kind.
     kept = sorted([*kept, *[x for x in range(count) if x not in kept][: max(0, 3 - len(kept))]])
-    special = {str(i): special[x] for i, x in enumerate(kept) if x in special}
+    overrides = {str(i): special[x] for i, x in enumerate(kept) if x in special}
     return (
         settings
-        | ({"per_layer_config": special} if settings.get("per_layer_config") else {})
+        | ({"per_layer_config": overrides} if settings.get("per_layer_config") else {})
         | {key: min(value, len(kept)) for key, value in counts.items()}
         | {key: [value[layer] for layer in kept] for key, value in each.items()}
         | {key: [i for i, x in enumerate(kept) if x in value] for key, value in numbered.items()}

@@ -15,7 +15,7 @@ CAUSAL = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Many of these types have a causal form too, so their names here begin with this.
 SEQ2SEQ_PREFIX = "seq2seq-"
 SEQ2SEQ = [SEQ2SEQ_PREFIX + x for x in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
-MOST_WEIGHTS = 20_000_000
+MOST_WEIGHTS = 30_000_000
 
 
 def build(
@@ -77,7 +77,7 @@ def _randomise(model: nn.Module) -> None:
                 # Either of the last two axes may be the input's.
                 weight.normal_(std=(weight.shape[-1] * weight.shape[-2]) ** -0.25)
             else:
-                weight += 0.1 * torch.randn_like(weight)
+                weight.add_(0.1 * torch.randn_like(weight))
     for name, bias in model.named_buffers():
         # Such as the bias by which a router chooses.
         if name.endswith("bias") and bias.is_floating_point() and not bias.any():

@@ -146,7 +146,10 @@ class Hooks:
         self._hold(name, parts)
 
     def _end_sublayer(self, name: str, module: nn.Module, _given: object, output: object) -> None:
-        if self._recorder._wants(self._sublayers[name]):
+        projection = self._sublayers[name]
+        if self._reductions.is_scaled(projection):
+            self._results.pop(projection, None)
+        if self._recorder._wants(projection):
             # Of (result, residual), only the result is the projection's.
             self._hold(name, activations(module, output)[:1])
 
@@ -243,7 +246,7 @@ class Hooks:
             has_run, result = projection in self._results, self._results.pop(projection, None)
             if result is not None and is_same(result.flatten(), value.flatten().to(result.device)):
                 return
-            if has_run and result is None and projection not in self._reductions.scaled:
+            if has_run and result is None:
                 # The sublayer has summed the projection's terms.
                 name = projection
                 self._reductions.replace(name)

@@ -100,7 +100,7 @@ class Passes:
     def _with_rows(self, value: Tensor) -> Tensor:
         """`[B, T, F]` for `[B * T, F]`, and for `[B, T, H, D]` or `[B, H, T, D]` if it is clear."""
         if value.ndim == 2 and len(value) == self._rows * self._length:
-            return value.unflatten(0, (self._rows, self._length))
+            return value.reshape(self._rows, self._length, value.shape[1])
         if value.ndim == 4:
             axes = [axis for axis in (1, 2) if value.shape[axis] == self._length]
             if len(axes) == 1 or (axes and self._length == 1):

@@ -36,8 +36,6 @@ class Reductions:
         self._has_doubted = False
         # Within a block, a value may wait while another branch runs, such as a shared expert.
         self._may_wait = False
-        # The modules whose outputs were multiplied before any reduction.
-        self.scaled: set[str] = set()
 
     @property
     def is_listening(self) -> bool:
@@ -58,6 +56,11 @@ class Reductions:
     def replace(self, name: str) -> None:
         """Another value has been recorded under `name`, so its own is not missed."""
         self._names.discard(name)
+        self._held = [entry for entry in self._held if entry[0] != name]
+
+    def is_scaled(self, name: str) -> bool:
+        """Whether a module's output has been multiplied, with no reduction before that."""
+        return name in self._terms and self._terms[name].is_scaled
 
     def end_block(self) -> None:
         self._may_wait = False
@@ -101,10 +104,8 @@ class Reductions:
 
     def before(self, operation: Operation) -> None:
         self._has_communicated |= operation.kind is Kind.COLLECTIVE
-        for name, term in self._terms.items():
+        for term in self._terms.values():
             term.before(operation)
-            if term.is_scaled:
-                self.scaled.add(name)
         self._held = [
             (name, parts)
             for name, parts in self._held
