@@ -33,6 +33,23 @@ class Requests:
         self._passes: dict[str, list[Span]] = defaultdict(list)
         self._values: dict[tuple[str, str], dict[Span, Tensor]] = defaultdict(dict)
         self._chosen: dict[tuple[Hashable, int], int] = {}
+        self._prompts: dict[Hashable, int] = {}
+        # Each request that began from the prefix cache, and the part of another that it reused.
+        self._reused: dict[Hashable, Span] = {}
+
+    def expect(self, request: Hashable, prompt_length: int) -> None:
+        """Says where a prompt ends. Ranks that see no logits could not tell, and must agree."""
+        self._prompts[request] = prompt_length
+
+    def reuse(self, request: Hashable, tokens: Sequence[int], source: Hashable) -> None:
+        """Begins a request with `tokens`, whose cached keys and values `source` computed.
+
+        Its row gets a copy of the source's values there, so that a wrong hit shows in attention.
+        The source may compute them in the very pass that the request joins.
+        """
+        self._tokens[""][request] = list(tokens)
+        self._reused[request] = Span(source, 0, len(tokens))
+        self._passes[""].append(Span(request, 0, len(tokens)))
 
     def begin(
         self, stack: str, ids: Sequence[int], positions: Sequence[int], lengths: Mapping[Any, int]
@@ -81,14 +98,22 @@ class Requests:
             "and sequence parallelism, or leave the name out with skip="
         )
 
+    def add_last(self, name: str, requests: Sequence[Hashable], value: Tensor) -> None:
+        """Adds `[requests, feature]`: a value at the last position that each has been fed."""
+        for request, row in zip(requests, copy(value).split(1), strict=True):
+            last = len(self._tokens[self.stack][request]) - 1
+            self._values[self.stack, name].setdefault(Span(request, last, 1), row)
+
     def chose(self, tokens: Mapping[Any, int]) -> None:
         for request, token in tokens.items():
             if request not in self._tokens.get(self.stack, ()):
                 raise CaptureError(f"request {request!r} chose a token, but was in no step")
             self._chosen[request, len(self._tokens[self.stack][request]) - 1] = int(token)
 
-    def write(self, writer: Writer) -> None:
-        requests = list(dict.fromkeys(r for fed in self._tokens.values() for r in fed))
+    def write(self, writer: Writer, has_tokens: bool = True) -> None:
+        """`has_tokens` is false on a pipeline's later stages, which are fed hidden states."""
+        arrivals = (self._prompts, *self._tokens.values())
+        requests = list(dict.fromkeys(request for fed in arrivals for request in fed))
         for stack, fed in self._tokens.items():
             offsets = self._offsets(stack, requests)
             rows = {request: row for row, request in enumerate(requests)}
@@ -99,7 +124,8 @@ class Requests:
                 at = rows[request], slice(offsets[request], offsets[request] + len(tokens))
                 ids[at], live[at] = torch.tensor(tokens), True
             for name, value in zip(input_names(stack), (ids, live), strict=True):
-                writer.write(name, value)
+                if has_tokens:
+                    writer.write(name, value)
 
             # A piece ends wherever all passes did, so that cached steps stay steps.
             begins = torch.ones(width, dtype=torch.bool)
@@ -114,6 +140,11 @@ class Requests:
                     first = offsets[request] + start
                     at = rows[request], slice(first, first + length)
                     padded[at], absent[at] = value, False
+                for request, (source, _, length) in self._reused.items():
+                    at, origin = (
+                        (rows[r], slice(offsets[r], offsets[r] + length)) for r in (request, source)
+                    )
+                    padded[at], absent[at] = padded[origin], absent[origin] | ~live[origin]
                 _write_whole_positions(writer, name, padded, absent, pieces)
 
             if self._chosen and stack != "encoder":
@@ -124,7 +155,7 @@ class Requests:
 
     def _offsets(self, stack: str, requests: list[Hashable]) -> dict[Hashable, int]:
         """Pads on the left so that the prompts end together, since logits begin only there."""
-        firsts: dict[Hashable, int] = {}
+        firsts = {request: length - 1 for request, length in self._prompts.items()}
         for request, position in self._chosen if stack != "encoder" else ():
             firsts.setdefault(request, position)
         for name in LOGITS:
@@ -139,7 +170,9 @@ def _write_whole_positions(
 ) -> None:
     """Leaves out each position at which a running request lacks a value: it would read as zeros."""
     is_whole = (~absent.any(0)).tolist()
+    kept = {}
     for (_, whole), run in groupby(range(len(pieces)), lambda p: (pieces[p], is_whole[p])):
         positions = list(run)
         if whole:
-            writer.write(name, padded[:, positions], positions[0])
+            kept[positions[0]] = padded[:, positions]
+    writer.write_pieces(name, kept)

@@ -90,9 +90,17 @@ class Writer:
             self._notes.add(text)
             self._save({}, {"notes": json.dumps([text])})
 
+    def doubt(self, text: str) -> None:
+        """Adds a reason why the run must not pass."""
+        self._save({}, {"doubts": json.dumps([text])})
+
     def write(self, name: str, tensor: Tensor, position: int | None = None) -> None:
         """Adds a tensor, as a piece that starts at `position` if one is given."""
         self._save({name if position is None else f"{name}@{position}": copy(tensor)}, {})
+
+    def write_pieces(self, name: str, pieces: Mapping[int, Tensor]) -> None:
+        """Adds a tensor's pieces, by their first positions, in one file."""
+        self._save({f"{name}@{first}": copy(piece) for first, piece in pieces.items()}, {})
 
     def finish(self) -> None:
         self._folder.with_suffix(".done").touch()
