@@ -1,0 +1,185 @@
+"""Runs PyTorch's operations in f32, exactly or with jitter where an engine might round."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .weights import Deferred, multiply_quickly
+
+NARROW_TYPES = (torch.bfloat16, torch.float16)
+# Vectorised exp, tanh and rsqrt are off by several last places.
+F32_UNIT = 2.0**-20
+# One last place: rotary angles are large, and a few places would hide real errors in them.
+TABLE_UNIT = 2.0**-23
+
+# These pass values on unchanged, or pick among them.
+SELECTIONS = frozenset(
+    """_unsafe_view abs amax amin cat clamp clamp_max clamp_min clone constant_pad_nd embedding fill
+    flip gather index index_copy index_put index_select masked_fill masked_scatter max maximum min
+    minimum nan_to_num neg relu repeat repeat_interleave roll scatter select_scatter slice_scatter
+    sort stack topk tril triu where zero""".split()  # noqa: SIM905
+)
+CASTS = ("_to_copy", "copy")
+PRODUCTS = ("mm", "addmm")
+VIEWS_OF_A_SHAPE = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+class Rounding(Enum):
+    """How an engine may round an operation's result."""
+
+    NONE = auto()
+    # In f32, from the positions and the config alone.
+    TABLE = auto()
+    F32 = auto()
+    # In the run's own format.
+    RUN = auto()
+
+
+@cache
+def name_of(func: Any) -> str:
+    """An operator's name, the same for its form that works in place."""
+    return str(func._schema.name).partition("::")[2].removesuffix("_")
+
+
+@cache
+def computes(func: Any) -> bool:
+    """Whether its result holds values that its arguments did not."""
+    name = name_of(func)
+    is_factory = name.endswith("_like") or name.startswith("new_")
+    takes_tensor = any("Tensor" in str(x.type) for x in func._schema.arguments)
+    is_view = func.is_view or torch.Tag.inplace_view in func.tags
+    return takes_tensor and not (is_view or is_factory or name in SELECTIONS or name in CASTS)
+
+
+@cache
+def _takes_device(func: Any) -> bool:
+    return any(x.name == "device" and x.kwarg_only for x in func._schema.arguments)
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """As difftest's own: `unit` bounds a relative error, and `floor` an absolute one."""
+
+    unit: float
+    floor: float
+    # Products may lose their factors' last bits, as in TF32.
+    truncates: bool
+    seed: int
+
+
+class Arithmetic:
+    """One replay of one node. `weight` gives the values of a deferred one."""
+
+    def __init__(
+        self,
+        weight: Callable[[Deferred], Tensor],
+        device: torch.device,
+        jitter: Jitter | None = None,
+        is_rehearsal: bool = False,
+    ) -> None:
+        self._weight, self.device, self._jitter = weight, device, jitter
+        self.is_rehearsal = is_rehearsal
+        self._random = random.Random(jitter.seed if jitter else 0)
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """The values of a weight or a constant."""
+        value = self._weight(tensor) if isinstance(tensor, Deferred) else tensor.to(self.device)
+        if self._jitter and tensor.dtype in NARROW_TYPES and tensor.ndim < 2:
+            # Another engine may hold it in f32. A matrix's rounding is covered by its products'.
+            return self._moved(value.float(), self._jitter.unit, 0.0)
+        return value
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any], rounding: Rounding) -> Any:
+        if self.is_rehearsal and (quick := multiply_quickly(func, args)) is not None:
+            return quick.float()
+        if not (func.is_view or name_of(func) == "embedding"):
+            args = [_widened(x) for x in args]
+        kwargs = {key: _widened(x) for key, x in kwargs.items()}
+        if _takes_device(func):
+            kwargs["device"] = self.device
+        # Values that come from difftest do not have the strides that they had on the tape.
+        result = (torch.reshape if func in VIEWS_OF_A_SHAPE else func)(*args, **kwargs)
+        if self._jitter and rounding is not Rounding.NONE:
+            first = result[0] if isinstance(result, tuple | list) else result
+            if isinstance(first, Tensor) and first.is_floating_point():
+                self._round(first, name_of(func), args, rounding, self._jitter)
+        return result
+
+    def _round(self, x: Tensor, name: str, args: Any, rounding: Rounding, jitter: Jitter) -> None:
+        if rounding is Rounding.TABLE:
+            x.copy_(self._moved(x, TABLE_UNIT, 0.0))
+        elif rounding is Rounding.F32:
+            # Beside a 16-bit format's errors this one does not show.
+            if jitter.unit <= F32_UNIT:
+                x.copy_(self._moved(x, F32_UNIT, 0.0))
+        elif name in PRODUCTS:
+            x.copy_(self._moved_sums(x, jitter))
+        elif name == "index_add":
+            dim, index = args[1:3]
+            x.index_copy_(dim, index, self._moved(x.index_select(dim, index), jitter.unit, 0.0))
+        else:
+            x.copy_(self._moved(x, jitter.unit, jitter.floor))
+
+    def _phase(self, x: Tensor) -> Tensor:
+        """Where each value falls between two points of a grid, from -1 to 1.
+
+        Like real rounding it is a function of the value, so equal rows get equal errors.
+        """
+        stretched = x.float() * (1 + self._random.random())
+        return stretched.view(torch.int32).to(torch.int16).float().mul_(2.0**-15)
+
+    def _moved(self, x: Tensor, unit: float, floor: float) -> Tensor:
+        phase = self._phase(x)
+        # As a factor, so that a mask's infinities stay infinite.
+        moved = x * phase.mul(unit).add_(1)
+        return moved.add_(phase, alpha=floor) if floor else moved
+
+    def _moved_sums(self, sums: Tensor, jitter: Jitter) -> Tensor:
+        """Of dot products `[rows, outputs]` that are cut in 8, and added in the narrow format.
+
+        The constants are those of difftest's own replay. A row's mean square stands for the sum of
+        the squares of a product's terms.
+        """
+        squares = sums.square()
+        spread = squares.mul(3.3).add_(squares.mean(1, keepdim=True), alpha=2.2).sqrt_()
+        shrink = 2 * jitter.unit * self._random.random() * jitter.truncates
+        return sums * (1 - shrink) + self._phase(sums) * (spread * jitter.unit + 4 * jitter.floor)
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.float() if x.dtype in NARROW_TYPES else x
+    if isinstance(x, list | tuple):
+        return [_widened(item) for item in x]
+    return torch.float32 if isinstance(x, torch.dtype) and x in NARROW_TYPES else x
+
+
+class Interpreted(TorchDispatchMode):
+    """Has a module's own code run in an `Arithmetic`, where every result may be rounded."""
+
+    def __init__(self, arithmetic: Arithmetic, replaced: dict[int, Tensor] | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._arithmetic = arithmetic
+        # Values to use for some weights, by their ids.
+        self._replaced = replaced or {}
+
+    def _operand(self, x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [self._operand(item) for item in x]
+        if id(x) in self._replaced:
+            return self._replaced[id(x)]
+        return self._arithmetic.operand(x) if isinstance(x, Tensor) else x
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = {key: self._operand(x) for key, x in (kwargs or {}).items()}
+        rounding = Rounding.RUN if computes(func) else Rounding.NONE
+        return self._arithmetic.apply(func, self._operand(args), kwargs, rounding)

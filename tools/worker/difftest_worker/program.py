@@ -1,0 +1,187 @@
+"""The operations of a tape that lead from some checkpoints to the next."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import experts
+from .arithmetic import Arithmetic, Interpreted, Rounding, computes
+from .loading import Model
+from .tape import Call, Mark, Operation, Tape, Value
+from .tracing import CHOICES
+from .weights import Deferred
+
+
+class Cuts:
+    """The marks at which programs stop going back."""
+
+    def __init__(self, marks: Iterable[Mark] = ()) -> None:
+        self._by_value: dict[Value, list[Mark]] = {}
+        for mark in marks:
+            self.add(mark)
+
+    def add(self, mark: Mark) -> None:
+        self._by_value.setdefault(mark.value, []).append(mark)
+
+    def latest(self, value: Value, position: int, but: Mark) -> Mark | None:
+        marks = self._by_value.get(value, ())
+        earlier = (x for x in marks if x.position <= position and x is not but)
+        return max(earlier, key=lambda mark: mark.position, default=None)
+
+
+class Program:
+    """Computes `target` from the nearest `cuts` before it, which are its `inputs`."""
+
+    def __init__(self, tape: Tape, cuts: Cuts, target: Mark) -> None:
+        self.target = target
+        needed: set[int] = set()
+        inputs: set[Mark] = set()
+        # The values that some operation reads.
+        self._read = {target.value}
+
+        def origin(value: Value, position: int) -> int:
+            """From which operation on the writes to a value's memory are not yet in it."""
+            if mark := cuts.latest(value, position, target):
+                return mark.position
+            return origin(value.base, value.producer) if value.base else value.producer
+
+        pending = [(target.value, target.position)]
+        while pending:
+            value, position = pending.pop()
+            self._read.add(value)
+            first = origin(value, position)
+            indices = {i for i in tape.writes.get(value.root, ()) if first <= i < position}
+            if mark := cuts.latest(value, position, target):
+                inputs.add(mark)
+            else:
+                indices.add(value.producer)
+            for index in indices - needed:
+                needed.add(index)
+                operands = tape.operations[index].operands
+                pending += [(x, index) for x in operands if isinstance(x, Value)]
+
+        self.inputs = sorted(inputs, key=lambda mark: (mark.position, mark.name))
+        self.operations = [tape.operations[i] for i in sorted(needed)]
+        order = [(x.position, 0, x) for x in inputs] + [(i, 1, tape.operations[i]) for i in needed]
+        self._steps = [step for *_, step in sorted(order, key=lambda entry: entry[:2])]
+        self._writes_in_place = any(None in x.results for x in self.operations)
+
+        # What becomes an index or a mask, as the logarithm in T5's buckets does, is never moved.
+        self._exact: set[int] = set()
+        self._last_reader: dict[Value, int] = {}
+        discrete: set[Value] = set()
+        for operation in reversed(self.operations):
+            values = [x for x in operation.operands if isinstance(x, Value)]
+            self._last_reader |= {x: id(operation) for x in values if x not in self._last_reader}
+            results = [x for x in operation.results if x] or values[:1]
+            is_discrete = any(x.root in discrete or not x.dtype.is_floating_point for x in results)
+            if is_discrete and not any(x.is_activation for x in values):
+                self._exact.add(id(operation))
+                discrete.update(x.root for x in values)
+        self._last_reader.pop(target.value, None)
+
+    @property
+    def constants(self) -> list[Tensor]:
+        """Weights among them."""
+        return [x for op in self.operations for x in op.operands if isinstance(x, Tensor)]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [op.func for op in self.operations if isinstance(op.func, Call)]
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it picks among activations, so that rounding can change its course."""
+        picks = (x for op in self.operations if op.name in CHOICES for x in op.results)
+        return any(call.chooses for call in self.calls) or any(
+            x in self._read and x and x.is_activation and not x.dtype.is_floating_point
+            for x in picks
+        )
+
+    def run(
+        self,
+        model: Model,
+        given: Mapping[str, Tensor],
+        arithmetic: Arithmetic,
+        rounds_all: bool = False,
+        share: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """`given` has each input by name, in its own shape. `share` is as for `experts.run`.
+
+        With `rounds_all`, what transformers computes in f32 may be in the run's format too.
+        """
+        held: dict[Value, Tensor] = {}
+
+        def resolve(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return [resolve(item) for item in x]
+            if isinstance(x, Value):
+                return held[x]
+            return arithmetic.operand(x) if isinstance(x, Tensor) else x
+
+        for step in self._steps:
+            if isinstance(step, Mark):
+                value = given[step.name]
+                held[step.value] = value.clone() if self._writes_in_place else value
+                continue
+            if isinstance(step.func, Call):
+                args, kwargs = tree_map_only(Value, held.__getitem__, (step.args, step.kwargs))
+                result = _call(model, step.func, args, kwargs, arithmetic, share)
+            else:
+                kwargs = {key: resolve(x) for key, x in step.kwargs.items()}
+                rounding = self._rounding(step, rounds_all)
+                result = arithmetic.apply(step.func, resolve(step.args), kwargs, rounding)
+            leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
+            made = zip(step.results, leaves, strict=True)
+            held.update((x, tensor) for x, tensor in made if x and x in self._read)
+            for x in (*step.args, *step.kwargs.values()):
+                if isinstance(x, Value) and self._last_reader.get(x) == id(step):
+                    held.pop(x, None)
+        return held[self.target.value]
+
+    def _rounding(self, operation: Operation, rounds_all: bool) -> Rounding:
+        if id(operation) in self._exact:
+            return Rounding.NONE
+        is_widened = rounds_all and operation.rounding is Rounding.F32 and computes(operation.func)
+        return Rounding.RUN if is_widened else operation.rounding
+
+    def digest(self, model: Model) -> str:
+        """The same for two programs that compute alike."""
+        numbers: dict[Value, int] = {}
+
+        def spell(x: Any) -> Any:
+            if isinstance(x, Value):
+                return numbers.setdefault(x, len(numbers))
+            if isinstance(x, Tensor):
+                return x.label if isinstance(x, Deferred) else x.double().numpy().tobytes()
+            return x
+
+        digest = hashlib.sha256()
+        for op in self.operations:
+            leaves = [*tree_leaves((op.args, op.kwargs)), *op.results]
+            digest.update(repr((op.func, [spell(x) for x in leaves])).encode())
+        for call in self.calls:
+            for part in model.module.get_submodule(call.path).modules():
+                numeric = {k: x for k, x in vars(part).items() if isinstance(x, int | float)}
+                digest.update(repr((type(part), numeric)).encode())
+        return digest.hexdigest()
+
+
+def _call(
+    model: Model,
+    call: Call,
+    args: Any,
+    kwargs: dict[str, Any],
+    arithmetic: Arithmetic,
+    share: tuple[int, int] | None,
+) -> Any:
+    module = model.module.get_submodule(call.path)
+    if call.is_experts:
+        return experts.run(module, args, kwargs, arithmetic, share)
+    args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+    with Interpreted(arithmetic):
+        return module(*args, **kwargs)
