@@ -12,9 +12,10 @@ use super::{Case, Command, Prompts, value};
 use crate::support::limits;
 use crate::support::text;
 
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 19] = [
     "model",
     "revision",
+    "reference",
     "prompts",
     "input_ids",
     "max_new_tokens",
@@ -89,6 +90,7 @@ impl Case {
             "require" => self.require = names(node)?,
             "model" => self.model = Some(model(name(node)?, folder)),
             "revision" => self.revision = Some(name(node)?.to_owned()),
+            "reference" => self.reference = Some(value::reference(name(node)?)?),
             "trace" => self.trace = Some(resolve(name(node)?, folder)),
             "command" => self.command = Some(command(node, folder)?),
             "max_new_tokens" => self.max_new_tokens = Some(value::new_tokens(name(node)?)?),
@@ -132,7 +134,7 @@ fn known_key(typed: &str) -> Result<&'static str> {
         return Ok(known);
     }
     let shown: String = typed.chars().take(60).collect();
-    if ["save_trace", "launcher", "format"].contains(&key) {
+    if ["save_trace", "launcher", "format", "trust_remote_code"].contains(&key) {
         let flag = key.replace('_', "-");
         bail!("{shown} is no key of a case: pass --{flag} on the command line");
     }

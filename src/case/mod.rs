@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use crate::engine::Padding;
 use crate::launch::Launcher;
+use crate::model::{Opening, ReferenceKind};
 use crate::outcome::Verdict;
 use crate::support::dtype::Precision;
 
@@ -76,6 +77,9 @@ impl fmt::Display for Command {
 pub struct Case {
     pub model: Option<String>,
     pub revision: Option<String>,
+    pub reference: Option<ReferenceKind>,
+    /// No case file sets it: a case from someone else must not run a repository's code.
+    pub trust_remote_code: bool,
     pub prompts: Option<Prompts>,
     pub max_new_tokens: Option<usize>,
     pub ignore_eos: Option<bool>,
@@ -105,6 +109,15 @@ pub struct Case {
 }
 
 impl Case {
+    /// How the judge opens the model. `python` is the interpreter that a command recorded with.
+    pub fn opening(&self, python: Option<PathBuf>) -> Opening {
+        Opening {
+            reference: self.reference.unwrap_or(ReferenceKind::Auto),
+            trust_remote_code: self.trust_remote_code,
+            python,
+        }
+    }
+
     /// These settings, with those of `base` where they are unset. Lists are replaced whole.
     pub fn or(self, base: Self) -> Self {
         let list = |own: Vec<String>, base| if own.is_empty() { base } else { own };
@@ -113,6 +126,8 @@ impl Case {
         Self {
             model: self.model.or(base.model),
             revision: self.revision.or(base.revision.filter(|_| !other_model)),
+            reference: self.reference.or(base.reference),
+            trust_remote_code: self.trust_remote_code,
             prompts: self.prompts.or(base.prompts),
             max_new_tokens: self.max_new_tokens.or(base.max_new_tokens),
             ignore_eos: self.ignore_eos.or(base.ignore_eos),

@@ -31,6 +31,8 @@ fn reads_every_key() {
           skip: slow}",
     );
     let expected = Case {
+        reference: None,
+        trust_remote_code: false,
         model: Some("org/name".into()),
         revision: Some("0012".into()),
         prompts: texts(&["Name a river."]),

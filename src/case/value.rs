@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Device, Transport};
 use crate::engine::Padding;
 use crate::launch::Launcher;
+use crate::model::ReferenceKind;
 use crate::outcome::Verdict;
 use crate::support::dtype::Precision;
 use crate::support::limits;
@@ -69,6 +70,18 @@ pub fn switch(text: &str) -> Result<bool> {
 pub fn device(text: &str) -> Result<Device> {
     use Device::*;
     choice(text, &[("auto", Auto), ("cpu", Cpu), ("cuda", Cuda)])
+}
+
+pub fn reference(text: &str) -> Result<ReferenceKind> {
+    use ReferenceKind::*;
+    choice(
+        text,
+        &[
+            ("auto", Auto),
+            ("native", Native),
+            ("transformers", Transformers),
+        ],
+    )
 }
 
 pub fn transport(text: &str) -> Result<Transport> {

@@ -8,6 +8,7 @@ use clap::Args;
 
 use super::{Exit, Format, print, shorten};
 use crate::judge::inspect::{Inspection, Tensor, block, inspect};
+use crate::model::{Opening, ReferenceKind};
 use crate::report::json;
 use crate::support::text::escape;
 use crate::support::words::{count, numbered, ranks, some_of};
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// The branch, tag or commit of a hub model
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
+    /// Let transformers run the code in the model's repository
+    #[arg(long)]
+    trust_remote_code: bool,
     /// How to print the result
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
@@ -34,7 +38,12 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<Exit> {
     let (model, revision) = (arguments.model.as_deref(), arguments.revision.as_deref());
-    let found = inspect(&arguments.trace, model, revision)?;
+    let opening = Opening {
+        reference: ReferenceKind::Auto,
+        trust_remote_code: arguments.trust_remote_code,
+        python: None,
+    };
+    let found = inspect(&arguments.trace, model, revision, &opening)?;
     print(&match arguments.format {
         Format::Text => render(&found),
         Format::Json => json::render(&found)?,

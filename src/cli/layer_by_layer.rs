@@ -11,6 +11,7 @@ use super::{Exit, Format, print};
 use crate::case::{Case, Command, Device, Prompts, Transport, value};
 use crate::engine::Padding;
 use crate::launch::Launcher;
+use crate::model::ReferenceKind;
 use crate::report::{Folder, json, terminal};
 use crate::reproducer;
 use crate::support::dtype::Precision;
@@ -98,6 +99,12 @@ pub struct Arguments {
     /// Judge this recorded trace in place of running the engine
     #[arg(long, value_name = "DIR", help_heading = JUDGING)]
     trace: Vec<PathBuf>,
+    /// auto (default), native or transformers; auto is native where difftest has the family
+    #[arg(long, value_name = "NAME", value_parser = value::reference, help_heading = JUDGING)]
+    reference: Option<ReferenceKind>,
+    /// Let transformers run the code in the model's repository
+    #[arg(long, help_heading = JUDGING)]
+    trust_remote_code: bool,
     /// Be inconclusive unless these checkpoints are judged; repeatable
     #[arg(long, value_name = "GLOB", help_heading = JUDGING)]
     require: Vec<String>,
@@ -131,6 +138,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let flags = Case {
         model: arguments.model,
         revision: arguments.revision,
+        reference: arguments.reference,
+        trust_remote_code: arguments.trust_remote_code,
         prompts,
         max_new_tokens: arguments.max_new_tokens,
         ignore_eos: arguments.ignore_eos,

@@ -29,13 +29,20 @@ pub struct Arguments {
     /// The model, if its weights were too large for the report [default: the one it names]
     #[arg(long, value_name = "ID|DIR")]
     model: Option<String>,
+    /// Let transformers run the code in the model's repository
+    #[arg(long)]
+    trust_remote_code: bool,
     /// How to print the result
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
 }
 
 pub fn run(arguments: Arguments) -> Result<Exit> {
-    let report = crate::reproducer::replay(&arguments.report, arguments.model.as_deref())?;
+    let report = crate::reproducer::replay(
+        &arguments.report,
+        arguments.model.as_deref(),
+        arguments.trust_remote_code,
+    )?;
     print(&match arguments.format {
         Format::Text => terminal::render(&report),
         Format::Json => json::render(&report)?,

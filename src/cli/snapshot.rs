@@ -47,6 +47,9 @@ pub struct Arguments {
     /// Leave prompts, tokens, generated text and weights out of those reports
     #[arg(long)]
     redact: bool,
+    /// Let transformers run the code in the model's repository
+    #[arg(long)]
+    trust_remote_code: bool,
     /// Run difftest's engine on this device, whatever the cases say: auto, cpu or cuda
     #[arg(long, value_name = "NAME", value_parser = value::device)]
     device: Option<Device>,
@@ -64,6 +67,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         device: arguments.device,
         reports: arguments.report,
         redact: arguments.redact,
+        trust_remote_code: arguments.trust_remote_code,
     };
     let (mut tests, mut states) = (Vec::new(), Vec::new());
     let mut run = |name: &str, check: &dyn Fn() -> Outcome| {

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::bugs::{
-    Bugs, attention, cuts, key_heads, local, norm, reduce, rotary, row_bias, weights,
+    Bugs, attention, cuts, key_heads, local, mixture, norm, reduce, rotary, row_bias, weights,
 };
-use super::unreduced;
+use super::{experts, unreduced};
 use crate::judge::{Assessment, ReplayContext};
 
 /// Every variant worth trying on a wrong checkpoint. Of two that compute the same, the simpler
@@ -21,6 +21,7 @@ pub fn catalogue(context: &ReplayContext, assessment: &Assessment) -> Result<Bug
         norm::all(context, assessment)?,
         weights::all(context.ranks()),
         cuts::all(context.ranks()),
+        mixture::all(context.ranks(), &experts::suspects(context, assessment)?),
     ];
     Ok(fixed
         .into_iter()

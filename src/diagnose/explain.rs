@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, UnevenSplit};
+use super::bugs::{Bug, Bugs, UnevenSplit, setting};
 use super::catalogue::catalogue;
 use super::patterns::{self, Region};
 use super::search::{self, BUDGET, Fit, Outcome};
-use super::{lookalikes, overflow, overview, scopes, selection, unreduced};
+use super::{experts, lookalikes, overflow, overview, scopes, selection, unreduced};
 use crate::judge::{self, Assessment, Comparator, Options, ReplayContext, Suspect, Test};
 use crate::model::Model;
 use crate::outcome::{Evidence, Explanation, Finding, Report, Status};
@@ -86,6 +86,7 @@ impl Diagnosis {
     ) -> Result<()> {
         match suspect {
             Suspect::Values(assessment) => {
+                finding.extent.experts = experts::suspects(context, assessment)?;
                 // With no communication on the stretch, a rank's wrong value is its own doing.
                 let communicates = |&id: &NodeId| {
                     matches!(context.graph.nodes[id].op, Op::AllReduce | Op::Embed { .. })
@@ -150,6 +151,16 @@ impl Diagnosis {
 
     /// Tries every known bug on the stretch.
     fn search(&mut self, context: &ReplayContext, assessment: &Assessment) -> Result<Outcome> {
+        self.search_among(context, assessment, &catalogue(context, assessment)?)
+    }
+
+    /// Tries these bugs, and those that explained earlier findings.
+    fn search_among(
+        &mut self,
+        context: &ReplayContext,
+        assessment: &Assessment,
+        catalogue: &Bugs,
+    ) -> Result<Outcome> {
         let (stretch, wider) = (
             &assessment.stretch.nodes,
             scopes::with_residuals(context, assessment),
@@ -179,7 +190,6 @@ impl Diagnosis {
             .iter()
             .flat_map(placed)
             .map(|(_, hypothesis)| (0, hypothesis));
-        let catalogue = catalogue(context, assessment)?;
         let others = catalogue
             .iter()
             .flat_map(placed)
@@ -228,6 +238,16 @@ impl Diagnosis {
             }
         }
         let context = redealt.as_ref().unwrap_or(context);
+        // A cause of its own says more, and each setting means building the model anew.
+        if outcome.fits.is_empty() && self.unexplained < THOROUGH_FINDINGS {
+            let settings = setting::all(context, assessment)?;
+            outcome.fits = self.search_among(context, assessment, &settings)?.fits;
+        }
+        if outcome.fits.len() > 1 {
+            outcome
+                .fits
+                .retain(|fit| fit.hypothesis.bug.cause() != setting::CAUSE);
+        }
 
         // A stretch that is fitted to the data can cover the whole buffer, and then says no more.
         if outcome.fits.len() > 1 {
@@ -364,6 +384,10 @@ fn describe(
     let Some(comparison) = assessment.worst() else {
         return Ok(());
     };
+    // Ids are no quantities, and have no patterns.
+    if comparison.test == Test::Choice {
+        return Ok(());
+    }
     let (id, region) = (assessment.id, Region::new(comparison));
     let mut relation = region.simple_relation();
     if let Some((text, blamed)) = region

@@ -6,7 +6,7 @@ use anyhow::Result;
 use ndarray::Zip;
 
 use super::bugs::Bug;
-use crate::judge::{Assessment, Comparator, ReplayContext, relative_size};
+use crate::judge::{Assessment, Comparator, ReplayContext, Test, in_order_of, relative_size};
 use crate::outcome::Status;
 use crate::reference::NodeId;
 use crate::replay::{Call, OpOverride, Replay, ReplayVariant, Step, Value};
@@ -111,10 +111,11 @@ pub fn distance(assessment: &Assessment, value: &Value) -> Option<f64> {
     let (mut count, mut squares) = (0, 0.0);
     let (mut changed, mut before, mut after) = (0, 0.0, 0.0);
     for comparison in &assessment.comparisons {
-        let (error, change) = (
-            comparison.z(&comparison.view.observed),
-            comparison.z(&comparison.view.of(value)),
-        );
+        let (observed, mut own) = (&comparison.view.observed, comparison.view.of(value));
+        if comparison.test == Test::Choice {
+            own = in_order_of(observed, &own);
+        }
+        let (error, change) = (comparison.z(observed), comparison.z(&own));
         Zip::from(&error).and(&change).for_each(|&error, &change| {
             let left = f64::from(error - change).powi(2);
             (count, squares) = (count + 1, squares + left);

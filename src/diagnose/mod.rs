@@ -5,6 +5,7 @@
 
 mod bugs;
 mod catalogue;
+mod experts;
 mod explain;
 mod hypothesis;
 mod lookalikes;

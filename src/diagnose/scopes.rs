@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::bugs::Bug;
 use super::hypothesis::Hypothesis;
 use crate::judge::{Assessment, ReplayContext};
-use crate::reference::{NodeId, Op};
+use crate::reference::{NodeId, Op, kinds};
 use crate::replay::Recorded;
 
 /// A stretch, and what is replayed for the residuals of its sublayers where the trace lacks them.
@@ -48,13 +48,16 @@ pub fn hypotheses(
     // A bug in code is in every layer that runs that code, so the wide scopes come first.
     type Key = (Option<usize>, Option<usize>, String);
     let kind = |id: NodeId| graph.section(id).kind.to_owned();
+    // Routed and shared experts often have one all-reduce between them.
+    let is_mixture =
+        |id: NodeId| [kinds::EXPERTS, kinds::SHARED_EXPERT].contains(&graph.section(id).kind);
     let stack = |id: NodeId| Some(graph.section(id).stack);
     // Gemma has a second norm in each sublayer, which follows the all-reduce.
     let side = |id: NodeId| match (&graph.nodes[id].op, &graph.nodes[id].inputs[..]) {
         (Op::RmsNorm { .. }, &[x]) if graph.nodes[x].op == Op::AllReduce => "after".to_owned(),
         _ => String::new(),
     };
-    let scopes: [(usize, &dyn Fn(NodeId) -> Key); 9] = [
+    let scopes: [(usize, &dyn Fn(NodeId) -> Key); 10] = [
         (0, &|_| (None, None, String::new())),
         (1, &|id| (stack(id), None, String::new())),
         (1, &|id| {
@@ -67,6 +70,7 @@ pub fn hypotheses(
         (2, &|id| (None, None, kind(id))),
         (2, &|id| (stack(id), None, kind(id))),
         (2, &|id| (None, None, side(id))),
+        (1, &|id| (None, None, is_mixture(id).to_string())),
         (3, &|id| {
             (None, Some(graph.nodes[id].section), String::new())
         }),
@@ -88,6 +92,7 @@ pub fn hypotheses(
             );
         }
     }
+    found.retain(|(_, sites)| bug.suits(graph, sites));
     found.sort();
     let mut seen = HashSet::new();
     found.retain(|(_, sites)| seen.insert(sites.clone()));
@@ -115,7 +120,7 @@ fn weight_selections(context: &ReplayContext, sites: &[NodeId]) -> Vec<(usize, V
     let mut by_role: BTreeMap<_, Vec<NodeId>> = BTreeMap::new();
     sites
         .iter()
-        .for_each(|&id| by_role.entry(graph.nodes[id].role).or_default().push(id));
+        .for_each(|&id| by_role.entry(&graph.nodes[id].role).or_default().push(id));
     let common = [
         (0, in_blocks(&|_| true)),
         (0, in_blocks(&is_first)),

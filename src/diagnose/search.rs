@@ -39,10 +39,15 @@ fn work(context: &ReplayContext, id: NodeId) -> f64 {
     let terms = match nodes[id].op {
         Op::ColumnLinear { .. } | Op::RowLinear { .. } => nodes[nodes[id].inputs[0]].width,
         Op::Attend(_) => 8 * context.recording.shape(nodes[id].inputs[1]).1,
+        Op::Module { mixes: true, .. } => 8 * positions,
+        // A few experts, each of three products that are about as wide as the residual.
+        Op::Experts { .. } => 3 * nodes[nodes[id].inputs[1]].width * nodes[id].width,
         _ => 0,
     };
+    let in_python = matches!(nodes[id].op, Op::Module { .. } | Op::Experts { .. });
     // Elementwise work is far slower than a matrix product's, and each operation has a fixed cost.
-    (batch * positions * nodes[id].width) as f64 * (terms as f64 + 200.0) + 3e5
+    (batch * positions * nodes[id].width) as f64 * (terms as f64 + 200.0)
+        + if in_python { 3e7 } else { 3e5 }
 }
 
 /// `hypotheses` each come with how unlikely they are: 0 for one that is all but expected.

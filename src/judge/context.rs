@@ -165,7 +165,7 @@ impl<'a> ReplayContext<'a> {
         let is_split_in_a_block = |id: NodeId| {
             let node = &self.graph.nodes[id];
             node.placement == Placement::Split
-                && node.group == 1
+                && !node.is_derived()
                 && self.graph.section(id).block.is_some()
         };
         self.ranks() > 1 && ids().any(is_split_in_a_block) && !ids().any(|id| self.is_private(id))
@@ -243,6 +243,7 @@ impl Recorded for ReplayContext<'_> {
             id,
             batch: &self.recording.batch,
             weights: &self.weights,
+            precision: self.precision,
             layout: self.layout(id),
             stage: self.recording.stages.of(self.graph.nodes[id].section),
             first_logits: self.first_logits,

@@ -8,10 +8,10 @@ use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::recording::Names;
-pub use super::recording::block;
 use super::verdict::admit;
-use crate::model::Model;
+use crate::model::{Model, Opening};
 use crate::outcome::VERSION;
+pub use crate::reference::block;
 use crate::reference::{self, Graph};
 use crate::support::words::{self, count};
 use crate::trace::{Inputs, Trace};
@@ -52,7 +52,12 @@ pub struct Tensor {
     pub steps: BTreeSet<usize>,
 }
 
-pub fn inspect(folder: &Path, model: Option<&str>, revision: Option<&str>) -> Result<Inspection> {
+pub fn inspect(
+    folder: &Path,
+    model: Option<&str>,
+    revision: Option<&str>,
+    opening: &Opening,
+) -> Result<Inspection> {
     let trace = Trace::open(folder)?;
     if trace.is_empty() {
         bail!("{} holds no trace: {}", folder.display(), advice(folder));
@@ -88,8 +93,8 @@ pub fn inspect(folder: &Path, model: Option<&str>, revision: Option<&str>) -> Re
     }
 
     let model = match model {
-        Some(name) => Ok(Model::open(name, revision)?),
-        None => own_model(&trace, revision),
+        Some(name) => Ok(Model::open_as(name, revision, opening)?),
+        None => own_model(&trace, revision, opening),
     };
     match model {
         Ok(model) => found.match_names(&model, &trace),
@@ -100,13 +105,17 @@ pub fn inspect(folder: &Path, model: Option<&str>, revision: Option<&str>) -> Re
     Ok(found)
 }
 
-fn own_model(trace: &Trace, revision: Option<&str>) -> Result<Model> {
+fn own_model(trace: &Trace, revision: Option<&str>, opening: &Opening) -> Result<Model> {
     let name = trace.metadata.model.as_deref().unwrap_or_default();
     ensure!(
         !name.is_empty(),
         "the trace does not say which model it is of"
     );
-    Model::open(name, revision.or(trace.metadata.revision.as_deref()))
+    Model::open_as(
+        name,
+        revision.or(trace.metadata.revision.as_deref()),
+        opening,
+    )
 }
 
 impl Inspection {

@@ -113,8 +113,12 @@ impl<'a> Subject<'a> {
         let untried = Reading::ALL
             .into_iter()
             .filter(|reading| !current.config.readings.contains(reading))
-            .filter(|&reading| {
-                reading != Reading::WindowCountsPadding || self.batch.sequences[0].has_gap()
+            .filter(|&reading| match reading {
+                Reading::WindowCountsPadding => self.batch.sequences[0].has_gap(),
+                Reading::PositionsCountPadding => {
+                    self.batch.sequences[0].live.iter().any(|live| !live)
+                }
+                _ => true,
             });
         for config in untried.filter_map(|reading| reading.of(&current.config, &self.model.weights))
         {

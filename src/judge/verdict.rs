@@ -239,6 +239,9 @@ fn conduct(
         report.findings.push(finding);
     }
 
+    if !report.findings.is_empty() {
+        audit::outline(context, &mut f32_pass)?;
+    }
     let (generations, was_stopped) = tokens::compare(context, batch, &mut f32_pass, options)?;
     if let Some(tokenizer) = &model.tokenizer {
         let texts = generations.iter().map(|text| {

@@ -5,6 +5,7 @@
 
 mod folder;
 mod forward;
+mod helper;
 mod launcher;
 mod launcher_log;
 mod output;
@@ -18,6 +19,7 @@ mod system;
 
 pub use folder::Folder;
 pub use forward::export;
+pub use helper::Helper;
 pub use launcher::Launcher;
 pub use launcher_log::{first_failed_rank, lines_of_rank};
 pub use output::{Echo, last_lines};

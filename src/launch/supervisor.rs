@@ -1,7 +1,7 @@
 //! Runs one command to its end, or to its deadline.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -22,6 +22,18 @@ pub struct Ended {
     pub stderr: String,
 }
 
+/// Starts `command` with pipes for its output. The cleanup ends all that it starts in turn.
+pub(super) fn start(command: &mut Command) -> Result<(Child, Cleanup)> {
+    command.process_group(0);
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    system::end_with_parent(command, Signal::TERM);
+    Cleanup::of(|| {
+        let (child, tree) = ProcessTree::spawn(command)
+            .with_context(|| format!("cannot start {:?}", command.get_program()))?;
+        Ok((child, move || tree.end()))
+    })
+}
+
 /// Runs `command`, with no input, until it ends or `is_overdue` says so. Afterwards, and after an
 /// interruption, no process that it started remains. Fails only if it cannot be started.
 pub fn run(
@@ -29,14 +41,7 @@ pub fn run(
     echo: Echo,
     mut is_overdue: impl FnMut() -> bool,
 ) -> Result<Ended> {
-    command.process_group(0).stdin(Stdio::null());
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    system::end_with_parent(&mut command, Signal::TERM);
-    let (mut child, cleanup) = Cleanup::of(|| {
-        let (child, tree) = ProcessTree::spawn(&mut command)
-            .with_context(|| format!("cannot start {:?}", command.get_program()))?;
-        Ok((child, move || tree.end()))
-    })?;
+    let (mut child, cleanup) = start(command.stdin(Stdio::null()))?;
     let stdout = Relay::start(child.stdout.take(), echo)?;
     let stderr = Relay::start(child.stderr.take(), echo)?;
 

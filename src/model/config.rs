@@ -1,9 +1,15 @@
 //! All that the forward pass depends on, but for the weights.
 
+use std::sync::Arc;
+
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::architecture::{Attention, Head, Stack, Sublayer};
+use super::families;
+use super::settings::Settings;
+use super::transformers::Transformers;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
@@ -24,11 +30,13 @@ pub struct Config {
     pub unread_window: Option<usize>,
     /// Those that were applied to it.
     pub readings: Vec<Reading>,
+    /// Set if transformers computes the model. Then of all the above only the tokens mean anything.
+    pub transformers: Option<Arc<Transformers>>,
     /// The settings of `config.json` that were read. The others may hold paths.
     pub(super) stated: Map<String, Value>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Sizes {
     pub vocab_size: usize,
     pub d_model: usize,
@@ -50,6 +58,7 @@ pub enum Reading {
     Window,
     WindowCountsPadding,
     StoredHead,
+    PositionsCountPadding,
 }
 
 impl Config {
@@ -74,6 +83,21 @@ impl Config {
     pub fn computes_like(&self, other: &Self) -> bool {
         let heads = [self, other].map(|config| (config.head.scale, config.head.soft_cap));
         (self.sizes, &self.stacks, heads[0]) == (other.sizes, &other.stacks, heads[1])
+    }
+
+    /// The settings that the model reads, and the defaults of those whose absence is no null.
+    pub fn settings(&self) -> Result<[Map<String, Value>; 2]> {
+        match &self.transformers {
+            Some(model) => model.settings(),
+            None => Ok([self.stated.clone(), Map::new()]),
+        }
+    }
+
+    /// The config of a native family with some settings replaced, if they make one.
+    pub fn with(&self, settings: Map<String, Value>) -> Option<Self> {
+        let mut stated = self.stated.clone();
+        stated.extend(settings);
+        families::read(&Settings::new(stated)).ok()
     }
 
     /// A `config.json` that reads as this config.

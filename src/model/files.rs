@@ -8,6 +8,7 @@ use std::path::{Component, Path};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use super::config::Config;
 use super::families;
@@ -27,16 +28,28 @@ pub const CONVERT: &str = "convert the model in Python, with \
     `.from_pretrained(MODEL).save_pretrained(FOLDER)` of AutoModelForSeq2SeqLM or \
     AutoModelForCausalLM";
 
-/// The config, with the end tokens of `generation_config.json` if that names any.
-pub fn read_config(folder: &Path) -> Result<Config> {
+/// All of `config.json`, of a model that is not quantised.
+pub fn read_settings(folder: &Path) -> Result<Map<String, Value>> {
     let path = folder.join(CONFIG);
     ensure!(
         present(&path),
         "{folder:?} has no {CONFIG}: name the folder that `save_pretrained` wrote"
     );
-    let mut config = families::read(&Settings::new(read_json(&path)?))
+    let settings: Map<String, Value> = read_json(&path)?;
+    families::refuse_quantised(&Settings::new(settings.clone()))
         .with_context(|| format!("cannot use {path:?}"))?;
+    Ok(settings)
+}
 
+/// The config of a native family.
+pub fn read_config(folder: &Path) -> Result<Config> {
+    let config = families::read(&Settings::new(read_settings(folder)?))
+        .with_context(|| format!("cannot use {:?}", folder.join(CONFIG)))?;
+    Ok(with_end_tokens(config, folder))
+}
+
+/// The config, with the end tokens of `generation_config.json` if that names any.
+pub fn with_end_tokens(mut config: Config, folder: &Path) -> Config {
     let path = folder.join(GENERATION_CONFIG);
     if present(&path) {
         match end_tokens(&path, config.sizes.vocab_size) {
@@ -49,7 +62,7 @@ pub fn read_config(folder: &Path) -> Result<Config> {
             }
         }
     }
-    Ok(config)
+    config
 }
 
 fn end_tokens(path: &Path, vocab_size: usize) -> Result<Vec<u32>> {

@@ -20,11 +20,12 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+pub mod transformers;
 mod weights;
 
 pub use config::{Config, Reading, Sizes};
-pub use files::{read_config, read_json};
-pub use open::Model;
+pub use files::{read_config, read_json, read_settings};
+pub use open::{Model, Opening, ReferenceKind};
 pub use partial::Selection;
 
 pub use weights::Weights;

@@ -1,16 +1,35 @@
 //! A model, from the name that the user gave.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config::Config;
-use super::files::{TOKENIZER, present, read_config};
+use super::files::{TOKENIZER, present, read_config, read_settings};
 use super::folder::open_weights;
 use super::tokenizer::Tokenizer;
 use super::weights::Weights;
-use super::{hub, seeded};
+use super::{families, hub, seeded, transformers};
+pub use crate::support::reference_kind::ReferenceKind;
+
+impl ReferenceKind {
+    /// Whether that is transformers, for the model in `folder`. Otherwise its config must be native.
+    pub(super) fn needs_transformers(self, folder: &Path) -> Result<bool> {
+        let is_foreign = families::is_foreign(&read_settings(folder)?);
+        Ok(self == Self::Transformers || (self == Self::Auto && is_foreign))
+    }
+}
+
+/// How a model is opened. The default is as difftest's own engine needs it.
+#[derive(Debug, Clone, Default)]
+pub struct Opening {
+    pub reference: ReferenceKind,
+    /// Only the command line may set it: a case, a trace or a report can be anyone's.
+    pub trust_remote_code: bool,
+    /// The interpreter that recorded the trace in this run.
+    pub python: Option<PathBuf>,
+}
 
 pub struct Model {
     /// The hub id, folder or `seeded:` name that the user gave.
@@ -25,16 +44,40 @@ pub struct Model {
 impl Model {
     /// Opens a folder, a hub id or a `seeded:` name. Only a hub id has use for `revision`.
     pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
-        Self::open_with(name, revision, true)
+        Self::open_as(name, revision, &Opening::default())
+    }
+
+    pub fn open_as(name: &str, revision: Option<&str>, opening: &Opening) -> Result<Self> {
+        Self::open_with(name, revision, opening, true)
     }
 
     /// As [`Self::open`], without the time that reading a tokenizer takes.
     pub fn open_for_tokens(name: &str, revision: Option<&str>) -> Result<Self> {
-        Self::open_with(name, revision, false)
+        Self::open_with(name, revision, &Opening::default(), false)
     }
 
-    fn open_with(name: &str, revision: Option<&str>, with_tokenizer: bool) -> Result<Self> {
+    /// Fails where [`Self::open_as`] would on the name or the files, and starts no Python.
+    pub fn check(name: &str, revision: Option<&str>, reference: ReferenceKind) -> Result<()> {
+        if !name.starts_with(seeded::PREFIX)
+            && reference.needs_transformers(&locate(name, revision, reference)?.1)?
+        {
+            return Ok(());
+        }
+        Self::open_for_tokens(name, revision).map(drop)
+    }
+
+    fn open_with(
+        name: &str,
+        revision: Option<&str>,
+        opening: &Opening,
+        with_tokenizer: bool,
+    ) -> Result<Self> {
         if let Some(spec) = name.strip_prefix(seeded::PREFIX) {
+            ensure!(
+                opening.reference != ReferenceKind::Transformers,
+                "transformers cannot load {name:?}, which has no files: name a folder or a hub id \
+                 with --model, or leave out --reference"
+            );
             let (config, weights) =
                 seeded::open(spec).with_context(|| format!("cannot make the model {name:?}"))?;
             return Ok(Self {
@@ -45,47 +88,71 @@ impl Model {
                 weights,
             });
         }
-        let open =
-            |revision, folder: &Path| Self::in_folder(name, revision, folder, with_tokenizer);
-        let path = Path::new(name);
-        if path.is_dir() {
-            return open(None, path);
-        }
-        ensure!(
-            !path.exists(),
-            "the model {name:?} is a file: name the folder that holds config.json and the weights"
-        );
-        ensure!(
-            hub::is_id(name),
-            "there is no folder {name:?}: name a model's folder, a hub id such as \
-             google/flan-t5-small, or seeded:small"
-        );
-        // A mistyped `models/private-name` is not for the hub to see.
-        if let Some(parent) = path.parent().filter(|parent| parent.is_dir()) {
-            bail!(
-                "there is no folder {name:?} in {parent:?}: check the spelling, or for the hub's \
-                 model of that name, run from another folder"
-            );
-        }
-        let hub = hub::Hub::new(|variable| env::var(variable).ok())?;
-        let snapshot = hub.fetch(name, revision.unwrap_or("main"))?;
-        open(Some(snapshot.commit), &snapshot.folder)
+        let (revision, folder) = locate(name, revision, opening.reference)?;
+        Self::in_folder(name, revision, &folder, opening, with_tokenizer)
     }
 
     pub(super) fn in_folder(
         name: &str,
         revision: Option<String>,
         folder: &Path,
+        opening: &Opening,
         with_tokenizer: bool,
     ) -> Result<Self> {
-        let config = read_config(folder)?;
+        let (config, weights) = if opening.reference.needs_transformers(folder)? {
+            transformers::open(folder, name, revision.as_deref(), opening)?
+        } else {
+            let config = read_config(folder)?;
+            let weights = open_weights(folder, &config)?;
+            (config, weights)
+        };
         let has_tokenizer = with_tokenizer && present(&folder.join(TOKENIZER));
         Ok(Self {
             name: name.to_owned(),
             revision,
-            weights: open_weights(folder, &config)?,
+            weights,
             tokenizer: (has_tokenizer.then(|| Tokenizer::open(folder, &config))).transpose()?,
             config,
         })
     }
+
+    /// `Native` or `Transformers`.
+    pub fn reference(&self) -> ReferenceKind {
+        match self.config.transformers {
+            Some(_) => ReferenceKind::Transformers,
+            None => ReferenceKind::Native,
+        }
+    }
+}
+
+/// The hub commit if it is a hub id, and the folder that holds the model.
+fn locate(
+    name: &str,
+    revision: Option<&str>,
+    reference: ReferenceKind,
+) -> Result<(Option<String>, PathBuf)> {
+    let path = Path::new(name);
+    if path.is_dir() {
+        return Ok((None, path.to_owned()));
+    }
+    ensure!(
+        !path.exists(),
+        "the model {name:?} is a file: name the folder that holds config.json and the weights"
+    );
+    ensure!(
+        hub::is_id(name),
+        "there is no folder {name:?}: name a model's folder, a hub id such as \
+             google/flan-t5-small, or seeded:small"
+    );
+    // A mistyped `models/private-name` is not for the hub to see.
+    if let Some(parent) = path.parent().filter(|parent| parent.is_dir()) {
+        bail!(
+            "there is no folder {name:?} in {parent:?}: check the spelling, or for the hub's \
+                 model of that name, run from another folder"
+        );
+    }
+    let mut hub = hub::Hub::new(|variable| env::var(variable).ok())?;
+    hub.reference = reference;
+    let snapshot = hub.fetch(name, revision.unwrap_or("main"))?;
+    Ok((Some(snapshot.commit), snapshot.folder))
 }

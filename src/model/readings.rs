@@ -6,12 +6,13 @@ use super::rope::Scaling;
 use super::weights::Weights;
 
 impl Reading {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::LongFactors,
         Self::WindowInCache,
         Self::Window,
         Self::WindowCountsPadding,
         Self::StoredHead,
+        Self::PositionsCountPadding,
     ];
 
     /// The config that an engine which reads the files this way computes, if that is another one.
@@ -29,7 +30,9 @@ impl Reading {
         if self == Self::StoredHead && weights.shape(STORED_HEAD).is_ok() {
             read.head.weight = STORED_HEAD;
         }
-        let differs = read != *config;
+        // The native families' positions are relative, so that an offset changes nothing.
+        let differs = read != *config
+            || (self == Self::PositionsCountPadding && config.transformers.is_some());
         read.readings.push(self);
         differs.then_some(read)
     }
@@ -69,6 +72,9 @@ impl Reading {
             }
             Self::WindowCountsPadding => {
                 "The engine's sliding window counts the padding between a row's tokens, as transformers' masks do. Padding on the left avoids that."
+            }
+            Self::PositionsCountPadding => {
+                "The engine's positions count the padding before a row's tokens, as a forward pass of transformers without position_ids does. generate does not count it."
             }
             Self::StoredHead => {
                 "The config ties the head to the embedding, and the engine uses the files' own lm_head.weight, as transformers 5 does."

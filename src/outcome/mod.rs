@@ -2,9 +2,12 @@
 
 mod evidence;
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use crate::support::dtype::Precision;
+use crate::support::reference_kind::ReferenceKind;
 
 pub use evidence::Evidence;
 
@@ -96,6 +99,12 @@ pub struct Run {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_dtype_guessed: bool,
     pub world_size: usize,
+    /// `native` or `transformers`.
+    #[serde(default)]
+    pub reference: ReferenceKind,
+    /// The interpreter that recorded the trace, if a command did in this run.
+    #[serde(skip)]
+    pub python: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
@@ -195,6 +204,9 @@ pub struct Extent {
     /// Runs of positions, each `[first, last]`.
     pub positions: Vec<[usize; 2]>,
     pub batch_rows: Vec<usize>,
+    /// Of a mixture: those wrongly chosen or weighed, or those that only the wrong tokens chose.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub experts: Vec<usize>,
 }
 
 /// A wrong tensor from close by. Its size is bounded, whatever the tensor's.
@@ -317,6 +329,9 @@ pub struct Coverage {
     /// Checkpoints that the engine keeps in another form.
     #[serde(default)]
     pub set_aside: Vec<String>,
+    /// Tokens, over all checkpoints, that went unjudged after a near tie in a router.
+    #[serde(default)]
+    pub near_ties: usize,
     /// The smallest relative error, spread over a tensor, that would have been seen at the
     /// median checkpoint.
     pub typical_detectable_error: Option<f64>,

@@ -1,8 +1,8 @@
 //! Multi-head attention, a query at a time.
 
-use ndarray::{Array1, Array2, ArrayView2, Axis, s};
+use ndarray::{Array2, ArrayView2, Axis, s};
 
-use super::ops::{Matrix, soft_cap};
+use super::ops::{self, Matrix, soft_cap};
 use super::rotary;
 use crate::model::architecture::{Attention, PositionBias, Window};
 
@@ -72,17 +72,11 @@ pub fn attend(
                     *score += table[[bucket(bias, key as isize - t as isize), h]];
                 }
             }
-            let mixed = softmax(scores).dot(&v.slice(s![.., shared])); // [D]
+            let mixed = ops::softmax(scores.view()).dot(&v.slice(s![.., shared])); // [D]
             result.slice_mut(s![own]).assign(&mixed);
         }
     }
     result
-}
-
-fn softmax(scores: Array1<f32>) -> Array1<f32> {
-    let largest = scores.fold(f32::NEG_INFINITY, |a, &b| a.max(b));
-    let weights = (scores - largest).exp();
-    &weights / weights.sum()
 }
 
 /// `[B, T]`: a token's position is the number of tokens before it. `live` is false at padding.

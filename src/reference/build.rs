@@ -1,16 +1,19 @@
 //! From a model's layers to its graph.
 
-use super::graph::{Axis, AxisKind, Graph, Node, NodeId, Op, Placement, Section};
+use super::graph::{Axis, AxisKind, Graph, Node, NodeId, Op, Placement, Section, kinds};
 use crate::model::architecture::{Attention, Core, Linear, Norm, Projection, Stack, Sublayer};
 use crate::model::rope::Scaling;
 use crate::model::{Config, shard};
 use crate::support::limits;
 
 /// Up to here, bf16 holds every position exactly.
-const EXACT_POSITIONS: usize = 256;
+pub(super) const EXACT_POSITIONS: usize = 256;
 
 /// A model's forward pass.
 pub fn graph(config: &Config) -> Graph {
+    if let Some(model) = &config.transformers {
+        return super::outlined::graph(config, model);
+    }
     let mut builder = Builder {
         config,
         graph: Graph {
@@ -47,7 +50,11 @@ fn horizons(config: &Config) -> Vec<usize> {
         }
         horizons.extend(attention.window.map(|window| window.size));
     }
-    // No run could reach the others.
+    reachable(horizons)
+}
+
+/// In order, and without those that no run could reach.
+pub(super) fn reachable(mut horizons: Vec<usize>) -> Vec<usize> {
     horizons.retain(|&distance| distance <= limits::POSITIONS / 4);
     horizons.sort_unstable();
     horizons.dedup();
@@ -86,9 +93,11 @@ impl Builder<'_> {
     /// `x + post_norm(output(core(inputs(norm(x)))))`
     fn sublayer(&mut self, sublayer: &Sublayer, x: NodeId, memory: Option<NodeId>) -> NodeId {
         let (kind, units, memory) = match sublayer.attention() {
-            Some(attention) if attention.is_cross => ("cross-attention", AxisKind::Heads, memory),
-            Some(_) => ("self-attention", AxisKind::Heads, None),
-            None => ("feed-forward", AxisKind::Hidden, None),
+            Some(attention) if attention.is_cross => {
+                (kinds::CROSS_ATTENTION, AxisKind::Heads, memory)
+            }
+            Some(_) => (kinds::SELF_ATTENTION, AxisKind::Heads, None),
+            None => (kinds::FEED_FORWARD, AxisKind::Hidden, None),
         };
         let cut = shard::cut(sublayer.output.projection, &self.config.sizes);
         let section = self.open(&sublayer.name, kind);
@@ -239,7 +248,7 @@ impl Builder<'_> {
             sections,
             stacks,
             ..
-        } = &mut self.graph;
+        } = &self.graph;
         let first = inputs
             .first()
             .map(|&x| (nodes[x].placement, nodes[x].sequence));
@@ -252,25 +261,13 @@ impl Builder<'_> {
         };
         let axis = sections.last().and_then(|section| section.axis);
         let split = axis.filter(|_| placement == Placement::Split);
-        let id = nodes.len();
-        for &input in inputs {
-            nodes[input].last_reader = id;
-        }
-        nodes.push(Node {
+        let group = split.map_or(1, |axis| axis.width() / width);
+        self.graph.push(Node {
             names: vec![name.to_owned()],
-            fused_in: None,
-            heads_first: false,
-            role,
-            op,
-            bias: None,
-            inputs: inputs.to_vec(),
-            width,
-            placement,
-            group: split.map_or(1, |axis| axis.width() / width),
-            section: sections.len() - 1,
-            last_reader: id,
+            role: role.to_owned(),
+            group,
             sequence,
-        });
-        id
+            ..Node::new(op, inputs.to_vec(), width, placement)
+        })
     }
 }

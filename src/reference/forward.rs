@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use ndarray::{ArrayView2, Axis, s};
 
 use super::attention::{Keys, attend};
@@ -74,6 +74,9 @@ impl Reference<'_> {
             Op::Activate(activation) => {
                 let y = input(0).mapv(|x| ops::activate(*activation, x));
                 if inputs.len() == 2 { y * input(1) } else { y }
+            }
+            Op::Module { .. } | Op::Choose | Op::Experts { .. } => {
+                bail!("{} is computed by transformers alone", node.name())
             }
             Op::AllReduce => input(0),
             Op::Add => input(0) + input(1),

@@ -1,9 +1,25 @@
 //! A forward pass as a list of named operations.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use crate::model::Reading;
 use crate::model::architecture::{Activation, Attention};
+use crate::model::transformers::{Module, Transformers};
+
+/// The kinds of section that the judge tells apart.
+pub mod kinds {
+    pub const SELF_ATTENTION: &str = "self-attention";
+    pub const CROSS_ATTENTION: &str = "cross-attention";
+    pub const FEED_FORWARD: &str = "feed-forward";
+    pub const EXPERTS: &str = "experts";
+    pub const SHARED_EXPERT: &str = "shared expert";
+}
+
+/// The block that a name is in: its first segment that is a number.
+pub fn block(name: &str) -> Option<usize> {
+    name.split('.').find_map(|segment| segment.parse().ok())
+}
 
 /// An index into [`Graph::nodes`]. A node's inputs come before it.
 pub type NodeId = usize;
@@ -35,9 +51,38 @@ pub enum Op {
     SoftCap(f32),
     /// `[logits]`: the log-probability of each chosen token.
     LogProb,
+    /// Whatever the model's own code does, which transformers computes.
+    Module {
+        /// A token's value depends on other tokens.
+        mixes: bool,
+        /// It picks among values, so that rounding can change its course.
+        chooses: bool,
+    },
+    /// `[scores]`: the ids of each token's best experts, as many as the node is wide.
+    Choose,
+    /// `[x, ids, weights]`: each rank's term of a mixture, which transformers computes.
+    Experts {
+        /// Tensor parallelism can be replayed on them, and not only whole experts on each rank.
+        can_cut: bool,
+    },
+}
+
+/// Which of an input's positions an operation reads for one of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Own,
+    /// Its own too.
+    Earlier,
+    All,
 }
 
 impl Op {
+    /// The model's own code, token by token.
+    pub const OWN_CODE: Self = Self::Module {
+        mixes: false,
+        chooses: false,
+    };
+
     pub fn weight(&self) -> Option<&str> {
         match self {
             Self::Embed { weight, .. }
@@ -68,6 +113,7 @@ pub enum Placement {
 pub enum AxisKind {
     Heads,
     Hidden,
+    Experts,
     Vocabulary,
 }
 
@@ -83,6 +129,21 @@ pub struct Axis {
 impl Axis {
     pub fn width(&self) -> usize {
         self.units * self.unit_width
+    }
+
+    /// Of a value of another `width` that is dealt along with this axis: how many of these units
+    /// share each of its own, and how wide its own are.
+    pub fn dealing(&self, width: usize) -> (usize, usize) {
+        let divides =
+            |units: &usize| self.units.is_multiple_of(*units) && width.is_multiple_of(*units);
+        let as_heads =
+            Some(width / self.unit_width).filter(|_| width.is_multiple_of(self.unit_width));
+        let units = as_heads
+            .into_iter()
+            .chain((1..=self.units).rev())
+            .find(divides);
+        let units = units.unwrap_or(1);
+        (self.units / units, width / units)
     }
 }
 
@@ -109,7 +170,7 @@ pub struct Node {
     /// With an axis for heads, transformers has it as `[B, H, T, D]`, and not as `[B, T, H, D]`.
     pub heads_first: bool,
     /// Such as "query projection".
-    pub role: &'static str,
+    pub role: String,
     pub op: Op,
     /// The name of a linear layer's bias. A row-parallel layer has it on its partial sum and on its
     /// all-reduce, since engines add it at either.
@@ -120,6 +181,11 @@ pub struct Node {
     /// How many units of the section's axis share each of its own: above 1 for the keys and values
     /// of grouped-query attention.
     pub group: usize,
+    /// The widths of its fused projections, each of which is dealt to ranks apart; or its own, if its
+    /// units are not as wide as the section's. Otherwise none.
+    pub parts: Vec<usize>,
+    /// Its index in the outline of a model that transformers computes.
+    pub module: Option<usize>,
     /// An index into [`Graph::sections`].
     pub section: usize,
     /// The last node that reads it, or itself if none does.
@@ -129,6 +195,32 @@ pub struct Node {
 }
 
 impl Node {
+    /// With no name yet, in the first stack.
+    pub fn new(op: Op, inputs: Vec<NodeId>, width: usize, placement: Placement) -> Self {
+        Self {
+            names: Vec::new(),
+            fused_in: None,
+            heads_first: false,
+            role: String::new(),
+            op,
+            bias: None,
+            inputs,
+            width,
+            placement,
+            group: 1,
+            parts: Vec::new(),
+            module: None,
+            section: 0,
+            last_reader: 0,
+            sequence: 0,
+        }
+    }
+
+    /// Whether a rank's columns of it are other than those of its section, and follow from them.
+    pub fn is_derived(&self) -> bool {
+        self.group > 1 || !self.parts.is_empty()
+    }
+
     pub fn name(&self) -> &str {
         &self.names[0]
     }
@@ -152,18 +244,74 @@ pub struct Graph {
     pub readings: Vec<Reading>,
     pub sections: Vec<Section>,
     pub nodes: Vec<Node>,
+    /// What computes the operations that are the model's own code.
+    pub transformers: Option<Arc<Transformers>>,
+    /// A JSON object of settings that it is to use in place of the config's.
+    pub changed_settings: Option<String>,
 }
 
 impl Graph {
+    /// Adds a node to the last section.
+    pub(super) fn push(&mut self, node: Node) -> NodeId {
+        let id = self.nodes.len();
+        for &input in &node.inputs {
+            self.nodes[input].last_reader = id;
+        }
+        self.nodes.push(Node {
+            section: self.sections.len() - 1,
+            last_reader: id,
+            ..node
+        });
+        id
+    }
+
+    pub fn module(&self, id: NodeId) -> Option<&Module> {
+        let outline = &self.transformers.as_ref()?.outline;
+        outline.nodes.get(self.nodes[id].module?)
+    }
+
+    /// How a node reads its input of this index.
+    pub fn reach(&self, id: NodeId, index: usize) -> Reach {
+        let node = &self.nodes[id];
+        let is_decoded = self.nodes[node.inputs[index]].sequence + 1 == self.stacks.len();
+        match &node.op {
+            Op::Attend(attention) if index > 0 && attention.causal => Reach::Earlier,
+            Op::Attend(_) if index > 0 => Reach::All,
+            Op::Module { mixes: true, .. } if is_decoded => Reach::Earlier,
+            Op::Module { mixes: true, .. } => Reach::All,
+            _ => Reach::Own,
+        }
+    }
+
+    /// The choice of experts whose order a node's columns have, if it is a router's weights.
+    pub fn routed_by(&self, id: NodeId) -> Option<NodeId> {
+        let node = &self.nodes[id];
+        let is_ids =
+            |&x: &NodeId| self.nodes[x].op == Op::Choose && self.nodes[x].width == node.width;
+        let ids = node.inputs.iter().copied().find(is_ids);
+        ids.filter(|_| matches!(node.op, Op::Module { .. }))
+    }
+
     pub fn section(&self, id: NodeId) -> &Section {
         &self.sections[self.nodes[id].section]
     }
 
     /// The dimension of a node that ranks hold parts of, if there is one.
     pub fn axis(&self, id: NodeId) -> Option<Axis> {
-        self.section(id).axis.map(|axis| Axis {
-            units: axis.units / self.nodes[id].group,
-            ..axis
+        let (axis, node) = (self.section(id).axis?, &self.nodes[id]);
+        let (kind, units, unit_width) = match node.parts[..] {
+            [] => (axis.kind, axis.units / node.group, axis.unit_width),
+            [width] => (
+                axis.kind,
+                width / axis.dealing(width).1,
+                axis.dealing(width).1,
+            ),
+            _ => (AxisKind::Hidden, node.width, 1),
+        };
+        Some(Axis {
+            kind,
+            units,
+            unit_width,
         })
     }
 
@@ -188,13 +336,9 @@ impl Graph {
         self.nodes.len() - 2
     }
 
-    /// The head's product: the logits, or what a soft cap then makes into them.
+    /// The head's product: the logits, or what a soft cap or a scale then makes into them.
     pub fn head(&self) -> NodeId {
-        let logits = &self.nodes[self.logits()];
-        match logits.op {
-            Op::SoftCap(_) => logits.inputs[0],
-            _ => self.logits(),
-        }
+        self.siblings(self.logits()).next().unwrap_or(self.logits())
     }
 
     /// The addition that takes the all-reduce of `id`'s section as it is, with no norm between.
@@ -207,7 +351,7 @@ impl Graph {
 
     /// The operation in words.
     pub fn operation(&self, id: NodeId) -> String {
-        match (self.section(id).kind, self.nodes[id].role) {
+        match (self.section(id).kind, &*self.nodes[id].role) {
             (kind, "") => kind.to_owned(),
             (kind, role) => format!("{kind}, {role}"),
         }

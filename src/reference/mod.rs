@@ -12,6 +12,7 @@ mod build;
 mod forward;
 mod graph;
 pub mod ops;
+mod outlined;
 pub mod rotary;
 #[cfg(test)]
 mod tests;
@@ -19,5 +20,5 @@ mod tests;
 pub use batch::{Batch, Sequence};
 pub use build::graph;
 pub use forward::Reference;
-pub use graph::{Axis, AxisKind, Graph, Node, NodeId, Op, Placement};
+pub use graph::{Axis, AxisKind, Graph, Node, NodeId, Op, Placement, Reach, block, kinds};
 pub use ops::Matrix;

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{PI, SQRT_2};
 
-use ndarray::{Array2, ArrayView1, ArrayView2};
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2};
 
 use crate::model::architecture::Activation;
 
@@ -55,4 +55,10 @@ pub fn log_probability(logits: ArrayView1<f32>, token: usize) -> f32 {
 pub fn argmax(row: ArrayView1<f32>) -> usize {
     let better = |best: usize, (i, x): (usize, &f32)| if *x > row[best] { i } else { best };
     row.iter().enumerate().fold(0, better)
+}
+
+pub fn softmax(scores: ArrayView1<f32>) -> Array1<f32> {
+    let largest = scores.fold(f32::NEG_INFINITY, |a, &b| a.max(b));
+    let weights = (&scores - largest).exp();
+    &weights / weights.sum()
 }

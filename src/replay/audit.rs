@@ -23,6 +23,13 @@ const LARGEST_INPUT: f32 = 1e15;
 /// its `rows`, or as many others where it runs over another sequence. Fails if the two disagree.
 pub fn audit(run: &dyn Recorded, target: NodeId, rows: &[usize]) -> Result<Value> {
     let check = |step: &Step, call: &Call, fast: &Value| {
+        // These are the model's own code already, or trivial.
+        if matches!(
+            step.node().op,
+            Op::Module { .. } | Op::Choose | Op::Experts { .. }
+        ) {
+            return Ok(());
+        }
         let mut own = rows.to_vec();
         if step.node().sequence != run.graph().nodes[target].sequence {
             let live = step

@@ -8,12 +8,12 @@ use ndarray::{Array3, Axis, s};
 use super::backend::{Backend, Cpu};
 use super::jitter::Jitter;
 use super::layout::Layout;
-use super::step::{Call, Step};
+use super::step::{Call, Step, pass};
 use super::value::Value;
 use super::weights::HeldWeights;
 use crate::model::Weights;
 use crate::reference::{Batch, Graph, Matrix, NodeId, Op};
-use crate::support::dtype::Dtype;
+use crate::support::dtype::{Dtype, Precision};
 
 /// Walks the graph in order, and keeps only the values that a later node or pass reads.
 pub struct F32Pass<'a> {
@@ -103,6 +103,9 @@ impl<'a> F32Pass<'a> {
     /// the logits of the positions from `first` on, `[B·(T − first), V]`.
     pub fn logits_from(&mut self, batch: Batch, first: usize) -> Result<Matrix> {
         let (graph, last) = (self.graph, self.graph.stacks.len() - 1);
+        if let Some(model) = &graph.transformers {
+            return model.logits(&pass(graph, &batch, [Dtype::F32; 2]), first);
+        }
         let (old, new) = (&self.batch.sequences[last], &batch.sequences[last]);
         let reach = if self.next > graph.logits() {
             old.ids.ncols()
@@ -144,6 +147,7 @@ impl<'a> F32Pass<'a> {
             id,
             batch: if looks_back { &self.batch } else { &self.rest },
             weights: &self.weights,
+            precision: Precision::F32,
             layout: &Layout::contiguous([width], width),
             stage: &[0],
             first_logits: self.first_logits,

@@ -1,5 +1,7 @@
 //! The places where a correct engine might round.
 
+use serde::Serialize;
+
 use super::matrix::map;
 use crate::reference::Matrix;
 use crate::support::dtype::Precision;
@@ -24,16 +26,18 @@ pub fn unit_roundoff(precision: Precision) -> f32 {
 /// Like real rounding, the move is a function of the value: it is the distance to a grid, and
 /// each seed stretches the grid differently. So equal rows (a repeated prompt or word) get equal
 /// errors, which do not average out, just as in an engine.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize)]
 pub struct Jitter {
     unit: f32,
     /// The absolute error of a subnormal number.
     floor: f32,
     truncates: bool,
     /// The inputs of a dot product come unmoved, and their moves are made in its sum.
+    #[serde(skip)]
     covers_inputs: bool,
     seed: u64,
     /// In `[1, 2)`.
+    #[serde(skip)]
     stretch: f32,
 }
 

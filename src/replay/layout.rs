@@ -1,18 +1,19 @@
 //! How the ranks share out one sublayer.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::shard::share;
-use crate::reference::Axis;
+use crate::reference::{Axis, Graph, NodeId};
 
 /// Which columns of a section's split values each rank holds.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Layout {
     /// For each rank, the model's index of each of its columns.
     pub columns: Vec<Vec<usize>>,
-    /// Every rank computes all columns from its own input.
+    /// Every rank computes all columns from its own input. Of experts, it has a slice of each.
     pub replicated: bool,
     pub bias: RowBias,
 }
@@ -59,15 +60,36 @@ impl Layout {
         if group == 1 {
             return Cow::Borrowed(&self.columns[rank]);
         }
-        let mut heads = Vec::new();
-        for column in &self.columns[rank] {
-            let head = column / head_width / group;
-            if !heads.contains(&head) {
-                heads.push(head);
+        let heads = self.units(rank, head_width * group).into_iter();
+        heads
+            .flat_map(|head| head * head_width..(head + 1) * head_width)
+            .collect()
+    }
+
+    /// A rank's columns of a split node in this layout's section.
+    pub fn of_node(&self, graph: &Graph, id: NodeId, rank: usize) -> Cow<'_, [usize]> {
+        let (node, axis) = (&graph.nodes[id], graph.section(id).axis);
+        let Some(axis) = axis.filter(|_| !node.parts.is_empty()) else {
+            return self.grouped(rank, node.group, axis.map_or(1, |axis| axis.unit_width));
+        };
+        let (mut columns, mut start) = (Vec::new(), 0);
+        for &width in &node.parts {
+            let (group, own) = axis.dealing(width);
+            for unit in self.units(rank, axis.unit_width * group) {
+                columns.extend(start + unit * own..start + (unit + 1) * own);
             }
+            start += width;
         }
-        let columns = |head: usize| head * head_width..(head + 1) * head_width;
-        heads.into_iter().flat_map(columns).collect()
+        columns.into()
+    }
+
+    /// The runs of `width` columns that a rank has any of, in its own order.
+    fn units(&self, rank: usize, width: usize) -> Vec<usize> {
+        let mut units = Vec::from_iter(self.columns[rank].iter().map(|column| column / width));
+        units.dedup();
+        let mut seen = HashSet::new();
+        units.retain(|&unit| seen.insert(unit));
+        units
     }
 }
 

@@ -22,7 +22,7 @@ pub use f32_pass::F32Pass;
 pub use jitter::unit_roundoff;
 pub use layout::{Layout, RowBias};
 pub use matrix::{as_slice, copy, in_place, put_columns, row_slices, take_columns};
-pub use step::{Call, Step, each_rank, sum};
+pub use step::{Call, Step, each_rank, ranking, sum};
 pub use value::Value;
 pub use variants::{Adjust, Along, OpOverride, Recorded, Replay, ReplayVariant};
 pub use weights::HeldWeights;

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::jitter::Jitter;
 use super::step::{Call, Step};
 use super::value::Value;
-use crate::reference::{Graph, Matrix, NodeId, Placement};
+use crate::reference::{Graph, Matrix, NodeId, Op, Placement};
 use crate::support::dtype::Precision;
 
 /// The variants of one replay hold at most about this many values of one node.
@@ -182,7 +182,7 @@ impl<'m> Replay<'m> {
         }
 
         let saved = run.precision_of(target);
-        if saved != run.precision() {
+        if saved != run.precision() && run.graph().nodes[target].op != Op::Choose {
             for (value, variant) in values.iter_mut().zip(&self.variants) {
                 *value = value.map(|x| variant.jitter(saved, target, 2).rounded(x));
             }
@@ -243,7 +243,10 @@ impl<'m> Replay<'m> {
             .transpose()?;
         let of_lane = |(i, variant): (usize, &ReplayVariant)| {
             // The engine may have gone on with more digits than it saved, or with fewer.
-            let jitter = variant.jitter(run.precision_of(id), id, 1);
+            let jitter = match run.graph().nodes[id].op {
+                Op::Choose => Jitter::EXACT,
+                _ => variant.jitter(run.precision_of(id), id, 1),
+            };
             let round = |x: &Matrix| jitter.rounded(x);
             match &exact {
                 Some(exact) if jitter.is_exact() => Ok(exact.clone()),

@@ -119,6 +119,9 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
     let Case {
         model: _,
         revision: _,
+        reference,
+        // Whoever runs the command must decide that.
+        trust_remote_code: _,
         prompts,
         max_new_tokens,
         ignore_eos,
@@ -147,6 +150,7 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
     let is_named = engine.is_none() || case.model.is_some() || !report.checkpoints.is_empty();
     command.flag("model", is_named.then_some(&run.model));
     command.flag("revision", &run.revision);
+    command.flag("reference", reference);
     command.flag("tp", tp.or(is_ours.then_some(run.world_size)));
     command.flag("dtype", dtype.or(is_ours.then_some(run.dtype)));
     command.flag("device", device.map(|device| name(&device)));

@@ -36,7 +36,8 @@ impl Reproducer {
             files.insert("expected.safetensors".to_owned(), expected(context, id)?);
         }
         let room = MOST_BYTES.saturating_sub(files.values().map(Vec::len).sum());
-        let fits = size(context, &needs.weights)? <= room;
+        // transformers builds the whole model, or none of it.
+        let fits = context.graph.transformers.is_none() && size(context, &needs.weights)? <= room;
         let (mut tensors, mut hashes) = (Tensors::default(), BTreeMap::new());
         for (name, rows) in &needs.weights {
             let weight = held(&context.weights, name, rows.as_deref())?;
@@ -54,6 +55,7 @@ impl Reproducer {
             version: VERSION,
             model: public_name(&context.model.name),
             revision: context.model.revision.clone(),
+            reference: context.model.reference(),
             finding: finding.clone(),
             inferred: Inferred::of(context, &needs.nodes),
             files_of_ranks: (0..context.world_size())

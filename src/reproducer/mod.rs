@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::case::Case;
 use crate::judge::Inferred;
-use crate::model::Selection;
+use crate::model::{ReferenceKind, Selection};
 use crate::outcome::{Finding, Report};
 use crate::reference::Matrix;
 use crate::replay::HeldWeights;
@@ -39,6 +39,9 @@ struct Manifest {
     version: u32,
     model: String,
     revision: Option<String>,
+    /// With transformers, the weights are always given by their hashes.
+    #[serde(default)]
+    reference: ReferenceKind,
     /// As the run reported it. Replay takes only the checkpoint's name from it.
     finding: Finding,
     inferred: Inferred,

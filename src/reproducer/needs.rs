@@ -79,6 +79,15 @@ fn weights(context: &ReplayContext, nodes: &BTreeSet<NodeId>) -> Selection {
                 None
             }
             Op::Attend(attention) => attention.bias.as_ref().map(|bias| bias.table.as_str()),
+            Op::Module { .. } | Op::Experts { .. } => {
+                let own = context
+                    .graph
+                    .module(id)
+                    .into_iter()
+                    .flat_map(|module| &module.weights);
+                selection.extend(own.map(|name| (name.clone(), None)));
+                None
+            }
             _ => op.weight(),
         };
         let names = whole

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{FOLDER, MANIFEST, Manifest, VERSION, WEIGHTS, digest, held, rank_file};
 use crate::diagnose;
 use crate::judge;
-use crate::model::{Config, Model, read_config, read_json};
+use crate::model::{Config, Model, Opening, ReferenceKind, read_config, read_json, read_settings};
 use crate::outcome;
 use crate::outcome::{Finding, Report};
 use crate::replay::HeldWeights;
@@ -19,7 +19,7 @@ use crate::trace::Trace;
 const REMEDY: &str = "get the report's folder again, whole";
 
 /// `folder` is a report's, or its reproducer's. `model` stands in for the one that it names.
-pub fn replay(folder: &Path, model: Option<&str>) -> Result<Report> {
+pub fn replay(folder: &Path, model: Option<&str>, trust_remote_code: bool) -> Result<Report> {
     let folder = &locate(folder)?;
     let manifest: Manifest = read_versioned(&folder.join(MANIFEST), VERSION)?;
     let damaged = || format!("the reproducer {} is damaged ({REMEDY})", folder.display());
@@ -40,8 +40,18 @@ pub fn replay(folder: &Path, model: Option<&str>) -> Result<Report> {
         )
         .with_context(damaged)?,
         Some(hashes) => {
-            let config = read_config(folder).with_context(damaged)?;
-            open_named(&manifest, hashes, &config, model)?
+            let opening = Opening {
+                reference: manifest.reference,
+                trust_remote_code,
+                python: None,
+            };
+            let is_alike = |config: &Config| match manifest.reference {
+                ReferenceKind::Transformers => {
+                    Ok(config.to_json() == json!(read_settings(folder)?))
+                }
+                _ => Ok(config.computes_like(&read_config(folder).with_context(damaged)?)),
+            };
+            open_named(&manifest, hashes, &is_alike, model, &opening)?
         }
     };
     model.keep_only(&manifest.weights).with_context(damaged)?;
@@ -123,8 +133,9 @@ fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
 fn open_named(
     manifest: &Manifest,
     hashes: &BTreeMap<String, String>,
-    config: &Config,
+    is_alike: &dyn Fn(&Config) -> Result<bool>,
     given: Option<&str>,
+    opening: &Opening,
 ) -> Result<Model> {
     let name = given.unwrap_or(&manifest.model);
     let revision = manifest.revision.as_deref();
@@ -133,14 +144,18 @@ fn open_named(
         let wanted = format!("{}{}", manifest.model, at.unwrap_or_default());
         format!("give --model a copy of {wanted}")
     };
-    let model = Model::open(name, revision).with_context(|| {
+    let model = Model::open_as(name, revision, opening).with_context(|| {
         format!(
-            "the weights were too large for the report, so replay needs the model ({})",
+            "{}, so replay needs the model ({})",
+            match manifest.reference {
+                ReferenceKind::Transformers => "transformers is the reference",
+                _ => "the weights were too large for the report",
+            },
             remedy()
         )
     })?;
     ensure!(
-        model.config.computes_like(config),
+        is_alike(&model.config)?,
         "{name} has another config.json than the model of the run: {}",
         remedy()
     );

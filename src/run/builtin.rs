@@ -10,7 +10,7 @@ use crate::engine::device::DeviceKind;
 use crate::engine::{self, Fault};
 use crate::judge;
 use crate::launch::Launcher;
-use crate::model::Model;
+use crate::model::{Model, ReferenceKind};
 use crate::outcome::{Report, Run};
 use crate::reference::{self, Graph};
 use crate::replay::resources::{self, Size};
@@ -28,6 +28,12 @@ pub fn judge(case: &Case, watch: &mut Watch) -> Result<Report> {
     let size = Size::of_run(&graph, &rows, settings.max_new_tokens, settings.tp);
     let folder = case.save_trace.clone().unwrap_or_else(std::env::temp_dir);
     resources::for_run(&size, settings.dtype, &folder)?;
+
+    let open = |_| Model::open_as(&model.name, model.revision.as_deref(), &case.opening(None));
+    let other = case
+        .reference
+        .filter(|&kind| kind == ReferenceKind::Transformers);
+    let other = other.map(open).transpose()?;
 
     let destination = destination(case)?;
     let running = progress("Running the engine");
@@ -65,9 +71,11 @@ pub fn judge(case: &Case, watch: &mut Watch) -> Result<Report> {
         dtype: settings.dtype.into(),
         is_dtype_guessed: false,
         world_size: settings.tp,
+        reference: model.reference(),
+        python: None,
     };
     let mut report = super::conclude(destination.path(), ending, run.clone(), |trace| {
-        let mut report = examine(&model, trace, options, watch)?;
+        let mut report = examine(other.as_ref().unwrap_or(&model), trace, options, watch)?;
         // Ranks that died before they wrote anything have not said how they ran.
         (report.run.dtype, report.run.world_size) = (run.dtype, run.world_size);
         Ok(report)

@@ -26,8 +26,9 @@ const RUN_VARIABLE: &str = "DIFFTEST_RUN_ID";
 pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<Report> {
     refuse_engine_settings(case, &[], "COMMAND runs another")?;
     // A mistyped model should not cost a whole run.
-    let open = |name| Model::open(name, case.revision.as_deref());
-    let named = case.model.as_deref().map(open).transpose()?;
+    let reference = case.opening(None).reference;
+    let check = |name| Model::check(name, case.revision.as_deref(), reference);
+    case.model.as_deref().map(check).transpose()?;
     // Nor a mistyped program an earlier trace.
     let child = prepare(command)?;
 
@@ -48,6 +49,8 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
         dtype: case.dtype.unwrap_or(Precision::F32),
         is_dtype_guessed: false,
         world_size: 1,
+        reference: Default::default(),
+        python: None,
     };
     conclude(destination.path(), ending, known.clone(), |trace| {
         if trace.is_empty() {
@@ -63,11 +66,7 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
                 doubt,
             ));
         }
-        // Without --revision, the trace may say which revision of the named model it is of.
-        let model = match named {
-            Some(model) if case.revision.is_some() || trace.metadata.revision.is_none() => model,
-            _ => model_of(case, trace)?,
-        };
+        let model = model_of(case, trace, None)?;
         let report = examine(&model, trace, options(case), watch);
         report.context("cannot judge the command's trace (--save-trace keeps it)")
     })

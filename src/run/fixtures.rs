@@ -285,7 +285,10 @@ impl Dump {
             false,
         )
         .unwrap();
-        reproducer::replay(&out, None).unwrap().findings.remove(0)
+        reproducer::replay(&out, None, false)
+            .unwrap()
+            .findings
+            .remove(0)
     }
 
     pub fn judge(&self) -> Report {

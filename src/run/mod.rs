@@ -9,7 +9,7 @@ mod sweep;
 
 use std::fmt;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
@@ -49,7 +49,7 @@ fn judge_recorded(case: &Case, folder: &Path, watch: &mut Watch) -> Result<Repor
         "{} holds no tensors: give --trace the folder that holds rank0.safetensors or rank0/",
         folder.display()
     );
-    let report = examine(&model_of(case, &trace)?, &trace, options(case), watch);
+    let report = examine(&model_of(case, &trace, None)?, &trace, options(case), watch);
     report.with_context(|| format!("cannot judge the trace {}", folder.display()))
 }
 
@@ -75,7 +75,7 @@ fn refuse_engine_settings(case: &Case, more: &[(&str, bool)], when: &str) -> Res
 }
 
 /// The model that the case names, or else the trace.
-fn model_of(case: &Case, trace: &Trace) -> Result<Model> {
+fn model_of(case: &Case, trace: &Trace, python: Option<PathBuf>) -> Result<Model> {
     let recorded = Case {
         model: trace.metadata.model.clone(),
         revision: trace.metadata.revision.clone(),
@@ -86,7 +86,7 @@ fn model_of(case: &Case, trace: &Trace) -> Result<Model> {
     } = case.clone().or(recorded);
     let name =
         model.context("the trace does not say which model it is of: name it with --model")?;
-    let model = Model::open(&name, revision.as_deref());
+    let model = Model::open_as(&name, revision.as_deref(), &case.opening(python));
     match case.model {
         Some(_) => model,
         None => model.context("cannot open the model that the trace names (--model overrides it)"),

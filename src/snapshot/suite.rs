@@ -22,6 +22,7 @@ pub struct Settings {
     /// Gets a folder for each case that fails.
     pub reports: PathBuf,
     pub redact: bool,
+    pub trust_remote_code: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,6 +71,7 @@ fn try_check(entry: &Entry, settings: &Settings) -> Result<Outcome> {
     if let Some(reason) = case.skip.take().filter(|_| !entry.is_named) {
         return Ok(Outcome::new(State::Skipped, [reason]));
     }
+    case.trust_remote_code = settings.trust_remote_code;
     if case.trace.is_none() && case.command.is_none() {
         case.device = settings.device.or(case.device);
     }
@@ -111,7 +113,11 @@ fn settle(
     stored: Option<&Snapshot>,
     update: bool,
 ) -> Result<Outcome> {
-    let model = Model::open(&report.run.model, report.run.revision.as_deref())?;
+    let model = Model::open_as(
+        &report.run.model,
+        report.run.revision.as_deref(),
+        &case.opening(report.run.python.clone()),
+    )?;
     let rows = Row::all(report);
     let (changes, fork) = match stored {
         Some(stored) => {

@@ -6,6 +6,7 @@ pub mod cache;
 pub mod dtype;
 pub mod limits;
 pub mod python;
+pub mod reference_kind;
 pub mod safetensors;
 pub mod signals;
 pub mod simd;

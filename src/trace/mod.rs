@@ -26,7 +26,7 @@ use stored::Stored;
 pub use destination::{Destination, LITTER};
 pub use inputs::Inputs;
 pub use metadata::{Decoding, Metadata};
-pub use piece::{HeadAxis, Piece};
+pub use piece::{Axes, HeadAxis, Piece};
 pub use tensors::Tensors;
 pub use writer::RankWriter;
 
@@ -132,20 +132,15 @@ impl Trace {
     /// Fails if they overlap, disagree in batch or width, or are not floating-point activations.
     #[cfg(test)]
     pub fn pieces(&self, rank: usize, name: &str) -> Result<Vec<Piece>> {
-        self.pieces_with(rank, name, None)
+        self.pieces_with(rank, name, Axes::default())
     }
 
-    /// The same of a checkpoint that may have an axis for its heads.
-    pub fn pieces_with(
-        &self,
-        rank: usize,
-        name: &str,
-        heads: Option<HeadAxis>,
-    ) -> Result<Vec<Piece>> {
+    /// The same of a checkpoint that may have other axes.
+    pub fn pieces_with(&self, rank: usize, name: &str, axes: Axes) -> Result<Vec<Piece>> {
         let all = self.ranks.get(&rank).and_then(|r| r.tensors.get(name));
         let mut pieces: Vec<Piece> = Vec::new();
         for stored in all.into_iter().flatten() {
-            let piece = Piece::of(name, stored, heads).with_context(|| stored.to_string())?;
+            let piece = Piece::of(name, stored, axes).with_context(|| stored.to_string())?;
             if let Some(last) = pieces.last() {
                 check_follows(&last.stored, last.shape, stored, piece.shape)?;
             }

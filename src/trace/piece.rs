@@ -5,12 +5,14 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 use ndarray::{Array3, Axis, s};
 
-use super::stored::Stored;
+use super::stored::{Element, Stored};
 use crate::support::dtype::Dtype;
 use crate::support::limits;
 
 /// The one checkpoint that has no feature axis.
 const LOGPROBS: &str = "token_logprobs";
+/// Ends the name of the one kind of checkpoint that holds integers: a router's choice of experts.
+const IDS: &str = ".ids";
 
 /// One stored tensor: a whole checkpoint, or the positions from `start` on.
 #[derive(Debug, Clone)]
@@ -28,6 +30,14 @@ pub struct Piece {
     /// The shape before any positions or columns were dropped.
     stored_shape: [usize; 3],
     is_step: bool,
+}
+
+/// The shapes that a checkpoint may have besides `[batch, position, feature]`.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Axes {
+    pub heads: Option<HeadAxis>,
+    /// The batch's rows, where two axes mean `[batch · position, feature]`.
+    pub flattened: Option<usize>,
 }
 
 /// How a checkpoint with heads may have a fourth axis.
@@ -70,7 +80,10 @@ impl Piece {
 
     pub(super) fn values(&self) -> Result<Array3<f32>> {
         let shape @ [batch, positions, _] = self.stored_shape;
-        let mut values = self.stored.floats(shape)?;
+        let mut values = match self.stored.element {
+            Element::Integer { .. } => self.stored.integers(shape)?.mapv(|id| id as f32),
+            _ => self.stored.floats(shape)?,
+        };
         if let Some(d) = self.heads_first {
             let by_head = values.into_shape_with_order([batch, shape[2] / d, positions, d])?;
             values = by_head
@@ -90,8 +103,10 @@ impl Piece {
         })
     }
 
-    pub(super) fn of(name: &str, stored: &Stored, heads: Option<HeadAxis>) -> Result<Self> {
-        let Some(dtype) = stored.element.dtype() else {
+    pub(super) fn of(name: &str, stored: &Stored, axes: Axes) -> Result<Self> {
+        let heads = axes.heads;
+        let is_ids = name.ends_with(IDS) && matches!(stored.element, Element::Integer { .. });
+        let Some(dtype) = stored.element.dtype().or(is_ids.then_some(Dtype::F32)) else {
             bail!(
                 "it holds {} values: save checkpoints as bf16, f16, f32 or f64",
                 stored.element
@@ -101,6 +116,13 @@ impl Piece {
             (LOGPROBS, &[positions]) => [1, positions, 1],
             (LOGPROBS, &[batch, positions] | &[batch, positions, 1]) => [batch, positions, 1],
             (LOGPROBS, other) => bail!("its shape is {other:?}: save it as [batch, position]"),
+            (_, &[tokens, width])
+                if let Some(rows) = axes
+                    .flattened
+                    .filter(|&rows| rows > 0 && tokens % rows == 0 && !stored.column_major) =>
+            {
+                [rows, tokens / rows, width]
+            }
             (_, &[positions, width]) => [1, positions, width],
             (_, &[batch, positions, width]) => [batch, positions, width],
             (_, &[batch, a, b, d])

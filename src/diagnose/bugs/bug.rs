@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::outcome::Evidence;
+use crate::reference::{Graph, NodeId};
 use crate::replay::{Call, Step, Value};
 use crate::support::words;
 
@@ -13,6 +14,11 @@ pub trait Bug: Send + Sync {
 
     /// Whether the bug could be in this operation.
     fn applies(&self, step: &Step) -> bool;
+
+    /// Whether it is this bug when it is at just these operations, and not a bug of another name.
+    fn suits(&self, _graph: &Graph, _sites: &[NodeId]) -> bool {
+        true
+    }
 
     /// The operation, with the bug in it.
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>>;

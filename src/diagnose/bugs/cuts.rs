@@ -7,7 +7,7 @@ use super::bug::{Bug, Bugs, Description, boxed, in_words};
 use super::key_heads;
 use super::weights::{axis, multiply};
 use crate::model::shard::share;
-use crate::reference::{Axis, AxisKind, Matrix, NodeId, Op};
+use crate::reference::{Axis, AxisKind, Matrix, NodeId, Op, Placement};
 use crate::replay::{Call, Step, Value, put_columns, take_columns};
 use crate::support::words::numbered;
 
@@ -43,6 +43,7 @@ pub fn all(ranks: usize) -> Bugs {
 
 /// The weight's last two segments but `weight`, such as `SelfAttention.q`.
 fn short_name(weight: &str) -> String {
+    let weight = weight.trim_end_matches(".T");
     let segments: Vec<&str> = weight.split('.').rev().skip(1).take(2).collect();
     segments.into_iter().rev().collect::<Vec<_>>().join(".")
 }
@@ -80,7 +81,9 @@ struct Miscut {
 fn fused_with(step: &Step) -> Vec<NodeId> {
     let nodes = &step.graph.nodes;
     let is_fused = |&id: &NodeId| {
-        matches!(nodes[id].op, Op::ColumnLinear { .. }) && nodes[id].inputs == step.node().inputs
+        matches!(nodes[id].op, Op::ColumnLinear { .. })
+            && nodes[id].placement == Placement::Split
+            && nodes[id].inputs == step.node().inputs
     };
     step.graph.siblings(step.id).filter(is_fused).collect()
 }
@@ -98,6 +101,11 @@ impl Cut {
                     .flat_map(|head| part.clone().map(move |i| head * axis.unit_width + i))
                     .collect()
             }
+            // The model itself has fused them.
+            Self::Fused if step.node().parts.len() > 1 => {
+                let before = (0..rank).map(|rank| step.columns(rank).len());
+                (before.sum()..).take(own.len()).collect()
+            }
             Self::Fused => {
                 let fused = fused_with(step).into_iter().map(|id| Step { id, ..*step });
                 let before = |other: Step| match other.id < step.id {
@@ -111,7 +119,10 @@ impl Cut {
                 .map(|index| index % axis.width())
                 .collect(),
             Self::Another { rank: taker, from } if taker.is_none_or(|taker| taker == rank) => {
-                (start(step, from)..).take(own.len()).collect()
+                match step.columns(from) {
+                    other if other.len() == own.len() => other.into_owned(),
+                    _ => (start(step, from)..).take(own.len()).collect(),
+                }
             }
             Self::Another { .. } | Self::OtherAxis => own.into_owned(),
         }
@@ -120,7 +131,7 @@ impl Cut {
     /// The layers whose weights it takes a shard of, stacked.
     fn sources(self, step: &Step) -> Vec<NodeId> {
         match self {
-            Self::Fused => fused_with(step),
+            Self::Fused if step.node().parts.len() < 2 => fused_with(step),
             _ => vec![step.id],
         }
     }
@@ -140,7 +151,7 @@ impl Cut {
             Self::WithinHeads => {
                 is_even && axis.kind == AxisKind::Heads && axis.unit_width.is_multiple_of(ranks)
             }
-            Self::Fused => sources.len() > 1,
+            Self::Fused => sources.len() > 1 || step.node().parts.len() > 1,
             Self::KeyHeadByRank => step.has_copies(),
             Self::Another { .. } => true,
         };

@@ -76,7 +76,10 @@ impl Bug for GateUpSwapped {
     }
 
     fn applies(&self, step: &Step) -> bool {
-        matches!(step.node().op, Op::Activate(_)) && step.node().inputs.len() == 2
+        let (nodes, node) = (&step.graph.nodes, step.node());
+        node.role == "activation"
+            && node.inputs.len() == 2
+            && node.inputs.iter().all(|&x| nodes[x].width == node.width)
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {

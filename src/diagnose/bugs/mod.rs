@@ -8,10 +8,12 @@ mod bug;
 pub mod cuts;
 pub mod key_heads;
 pub mod local;
+pub mod mixture;
 pub mod norm;
 pub mod reduce;
 pub mod rotary;
 pub mod row_bias;
+pub mod setting;
 pub mod weights;
 
 pub use bug::{Bug, Bugs, Description, boxed};

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::bug::{Bug, Bugs, Description, all_or_one, boxed, who};
-use crate::reference::{Matrix, Op};
+use crate::reference::{Graph, Matrix, NodeId, Op, kinds};
 use crate::replay::{Call, Step, Value, each_rank, sum};
 
 pub fn all(ranks: usize) -> Bugs {
@@ -46,6 +46,11 @@ impl Bug for Sum {
 
     fn applies(&self, step: &Step) -> bool {
         step.node().op == Op::AllReduce
+    }
+
+    fn suits(&self, graph: &Graph, sites: &[NodeId]) -> bool {
+        let is_shared = |&id: &NodeId| graph.section(id).kind == kinds::SHARED_EXPERT;
+        !(matches!(self, Self::Doubled) && sites.iter().all(is_shared))
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::outcome::Evidence;
-use crate::reference::{Axis, AxisKind, Matrix, NodeId, Op};
+use crate::reference::{Axis, AxisKind, Matrix, NodeId, Op, Placement};
 use crate::replay::{Call, Layout, Step, Value};
 use crate::support::words::numbered;
 
@@ -17,7 +17,7 @@ pub fn all(ranks: usize) -> Bugs {
 pub(super) fn axis(step: &Step) -> Option<Axis> {
     step.graph
         .axis(step.id)
-        .filter(|_| step.node().op.is_linear())
+        .filter(|_| step.node().op.is_linear() && step.node().placement != Placement::Whole)
 }
 
 /// A linear operation with another weight, and with no bias yet.

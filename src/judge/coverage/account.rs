@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::judge::context::ReplayContext;
 use crate::outcome::Status;
-use crate::reference::{Batch, NodeId, Op};
+use crate::reference::{Batch, NodeId, Op, Reach};
 use crate::trace::Piece;
 
 type Positions = BTreeSet<usize>;
@@ -142,11 +142,9 @@ impl Account {
                     (&entry.compared, &mut before.compared),
                     (&entry.judged, &mut before.judged),
                 ] {
-                    match (&node.op, from.last()) {
-                        (Op::Attend(attention), Some(last)) if index > 0 && attention.causal => {
-                            to.extend(keys.range(..=last))
-                        }
-                        (Op::Attend(_), Some(_)) if index > 0 => to.extend(keys),
+                    match (graph.reach(id, index), from.last()) {
+                        (Reach::Earlier, Some(last)) => to.extend(keys.range(..=last)),
+                        (Reach::All, Some(_)) => to.extend(keys),
                         _ => to.extend(from),
                     }
                 }

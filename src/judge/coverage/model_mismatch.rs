@@ -28,11 +28,13 @@ impl ModelMismatch {
         assessment: &Assessment,
         is_explained: bool,
     ) -> Result<()> {
-        let has_weight = assessment
-            .stretch
-            .nodes
-            .iter()
-            .any(|&id| context.graph.nodes[id].op.weight().is_some());
+        let has_weight = assessment.stretch.nodes.iter().any(|&id| {
+            context.graph.nodes[id].op.weight().is_some()
+                || context
+                    .graph
+                    .module(id)
+                    .is_some_and(|module| !module.weights.is_empty())
+        });
         // An error below 5% comes from a lower precision than was declared, not from another model.
         let is_far = assessment
             .comparisons
@@ -52,7 +54,7 @@ impl ModelMismatch {
             );
         }
         match context.graph.nodes[assessment.id].op {
-            Op::RmsNorm { .. } => self.wrong_norms += 1,
+            Op::RmsNorm { .. } | Op::Module { .. } => self.wrong_norms += 1,
             Op::ColumnLinear { .. } => self.wrong_projections += 1,
             _ => {}
         }

@@ -71,7 +71,7 @@ pub fn doubts(context: &ReplayContext) -> Vec<String> {
 /// A rank may leave a kind of whole tensor to another, but not stop recording one half way.
 fn first_gap(context: &ReplayContext, writes: impl Fn(usize) -> bool) -> Option<String> {
     let (graph, recording) = (context.graph, context.recording);
-    let kind = |id: NodeId| (graph.section(id).kind, graph.nodes[id].role);
+    let kind = |id: NodeId| (graph.section(id).kind, &graph.nodes[id].role);
     let (mut usual, mut by_rows) = (HashSet::new(), HashSet::new());
     for (id, record) in recording.records() {
         usual.extend(record.widths().map(|(rank, _)| (rank, kind(id))));

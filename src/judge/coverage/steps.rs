@@ -2,8 +2,7 @@
 
 use super::account::{Account, Standing};
 use crate::judge::context::ReplayContext;
-use crate::judge::recording::block;
-use crate::reference::Batch;
+use crate::reference::{Batch, block};
 use crate::support::text::clip;
 use crate::support::words::{count, numbered};
 

@@ -11,7 +11,7 @@ use crate::judge::context::ReplayContext;
 use crate::judge::statistics::{Assessment, CEILING};
 use crate::outcome::{Coverage, Report, Status};
 use crate::reference::{Batch, NodeId, Op};
-use crate::support::words::{list, percent};
+use crate::support::words::{count, list, percent};
 use crate::trace::Decoding;
 
 pub const NOTHING_TO_COMPARE: &str = "The trace holds no checkpoint of this model: name each tensor by its transformers module path, such as encoder.block.0 or model.layers.0.";
@@ -27,6 +27,9 @@ const WEAK_AT_ANY: f64 = 0.25;
 pub struct Tally {
     statuses: BTreeMap<NodeId, Status>,
     detectable: Vec<Detectable>,
+    /// The tokens that each checkpoint left out.
+    near_ties: BTreeMap<NodeId, usize>,
+    may_have_tied: Vec<NodeId>,
 }
 
 /// The smallest relative error that a checkpoint would have shown.
@@ -42,6 +45,9 @@ impl Tally {
         let (id, operations) = (assessment.id, assessment.stretch.nodes.len());
         self.statuses
             .extend(assessment.status().map(|status| (id, status)));
+        (self.near_ties).extend((assessment.near_ties > 0).then_some((id, assessment.near_ties)));
+        self.may_have_tied
+            .extend(assessment.may_have_tied.then_some(id));
         let errors = assessment
             .comparisons
             .iter()
@@ -85,6 +91,16 @@ impl Tally {
                 .doubts
                 .extend(steps::doubts(context, batch, &account)),
         }
+        let names = |ids: &mut dyn Iterator<Item = &NodeId>| list(ids.map(|&id| context.name(id)));
+        report.doubts.extend((!self.may_have_tied.is_empty()).then(|| format!(
+            "A few tokens of {} are off, after a choice among values that replay cannot see into, where a near tie may have gone the other way: try other prompts, or run in f32.",
+            names(&mut self.may_have_tied.iter())
+        )));
+        report.notes.extend((!self.near_ties.is_empty()).then(|| format!(
+            "At {}, {} went unjudged in all, since a near tie in a router could have gone either way. Record the routers' ids to judge those too.",
+            names(&mut self.near_ties.keys()),
+            count(report.coverage.near_ties, "token")
+        )));
         report.doubts.extend(too_noisy(context, &account));
         report.doubts.extend(
             require
@@ -95,7 +111,8 @@ impl Tally {
         let noisy = self
             .statuses
             .iter()
-            .filter(|(_, status)| **status == Status::Unjudged);
+            .filter(|(_, status)| **status == Status::Unjudged)
+            .filter(|(id, _)| !self.near_ties.contains_key(id) && !self.may_have_tied.contains(id));
         let noisy = Vec::from_iter(noisy.map(|(&id, _)| context.name(id)));
         report.notes.extend((!noisy.is_empty()).then(|| format!(
             "Rounding alone could move {} by over {}, so that is unjudged: record more checkpoints before it.",
@@ -146,6 +163,7 @@ impl Tally {
             typical_detectable_error: sizes.get(sizes.len() / 2).map(|size| size.error),
             worst_detectable_error: sizes.last().map(|size| size.error),
             least_sensitive_checkpoint: sizes.last().map(|size| context.name(size.id).to_owned()),
+            near_ties: self.near_ties.values().sum(),
             untried: untried(context),
             sweep: Vec::new(),
         }

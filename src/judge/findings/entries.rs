@@ -13,7 +13,7 @@ use crate::outcome::{
     Checkpoint, Explanation, Extent, Finding, FindingKind, Outputs, RankResult, Report, Run,
     Status, VERSION, Verdict,
 };
-use crate::reference::{AxisKind, NodeId, Placement};
+use crate::reference::{AxisKind, NodeId, Op, Placement};
 use crate::replay::{Recorded, Value};
 use crate::support::dtype::Precision;
 use crate::support::words;
@@ -52,6 +52,8 @@ pub fn blank(model: &Model, trace: &Trace, dtype: Precision, world_size: usize) 
             dtype,
             is_dtype_guessed: false,
             world_size,
+            reference: model.reference(),
+            python: None,
         },
         outputs: Outputs::default(),
         generations: Vec::new(),
@@ -304,6 +306,9 @@ pub fn checkpoint(
         // One rank has no partial sums to compare with.
         drift: in_f32
             .filter(|_| context.graph.nodes[id].placement != Placement::Partial)
+            // Nor do two runs list a token's experts in one order.
+            .filter(|_| context.graph.nodes[id].op != Op::Choose)
+            .filter(|_| context.graph.routed_by(id).is_none())
             .and_then(drift),
         ranks: context
             .recording

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use ndarray::{ArrayView, Axis, Dimension};
+use ndarray::{ArrayView, ArrayView1, Axis, Dimension};
 
 use crate::judge::context::ReplayContext;
 use crate::judge::statistics::{Assessment, Comparison, Test};
 use crate::outcome::Extent;
 use crate::reference::{AxisKind, NodeId, Placement};
-use crate::support::words::percent;
+use crate::support::words::{count, list, percent};
 
 /// More runs than this tell a reader nothing, so the narrowest gaps are closed.
 const MOST_RUNS: usize = 8;
@@ -53,7 +53,7 @@ pub fn excess<D: Dimension>(z: ArrayView<f32, D>, comparison: &Comparison) -> f6
 
 /// The columns of one head, if the node's columns form heads.
 pub fn head_width(context: &ReplayContext, id: NodeId) -> Option<usize> {
-    let axis = context.graph.section(id).axis?;
+    let axis = context.graph.axis(id)?;
     let is_split = context.graph.nodes[id].placement == Placement::Split;
     (is_split && axis.kind == AxisKind::Heads).then_some(axis.unit_width)
 }
@@ -84,6 +84,7 @@ pub fn extent(context: &ReplayContext, assessment: &Assessment) -> Extent {
         columns: runs(columns),
         positions: runs(positions),
         batch_rows: batch_rows.into_iter().collect(),
+        experts: Vec::new(),
     }
 }
 
@@ -130,6 +131,30 @@ pub fn symptom(context: &ReplayContext, assessment: &Assessment) -> String {
     match (worst.test, worst.error.zip(worst.detectable())) {
         (Test::Finite, _) => largest(beyond(f32::MAX.into()), "not finite"),
         (Test::Element, _) | (Test::Norm, None) => largest(beyond(worst.limits.peak), "far off"),
+        (Test::Choice, _) => {
+            let rows = wrong_lines(worst, 1).0;
+            let [chosen, best] =
+                [&worst.view.observed, &worst.expected].map(|ids| ids.row(rows[0]));
+            let only = |a: ArrayView1<f32>, b: ArrayView1<f32>| {
+                list(
+                    a.iter()
+                        .filter(|id| !b.iter().any(|other| other == *id))
+                        .map(f32::to_string),
+                )
+            };
+            let row = worst.view.rows[rows[0]];
+            format!(
+                "{} of {} go to other experts than their scores pick, by more than rounding explains: at batch row {}, position {}, to {} in place of {}.",
+                rows.len(),
+                count(z.nrows(), "token"),
+                row / length,
+                row % length,
+                Some(only(chosen, best))
+                    .filter(|ids| !ids.is_empty())
+                    .unwrap_or("one twice".to_owned()),
+                only(best, chosen),
+            )
+        }
         (Test::Truncation, _) => {
             "The values are cut off toward zero, not rounded to the nearest.".to_owned()
         }

@@ -11,6 +11,10 @@ use crate::support::words::list;
 pub fn of(context: &ReplayContext, reordered: &[NodeId], first: Option<&Finding>) -> Vec<String> {
     let readings = context.graph.readings.iter();
     let mut notes = Vec::from_iter(readings.map(|reading| reading.note().to_owned()));
+    notes.extend(context.graph.transformers.as_ref().map(|model| {
+        let (version, device) = (&model.outline.version, &model.outline.device);
+        format!("The reference is transformers {version}, on {device}. A bug that it shares with the engine cannot show.")
+    }));
     notes.extend_from_slice(&context.recording.notes);
     if !context.sharding.set_aside.is_empty() {
         let names = list(

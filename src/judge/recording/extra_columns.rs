@@ -34,6 +34,7 @@ pub fn drop_all(
             .section(id)
             .axis
             .filter(|_| graph.nodes[id].placement == Placement::Split)
+            .filter(|_| graph.nodes[id].parts.is_empty())
     };
     let split = Vec::from_iter((0..records.len()).filter_map(|id| Some((id, split(id)?))));
     let key = |record: &Record, axis: Axis| (axis.kind, Vec::from_iter(record.widths()));

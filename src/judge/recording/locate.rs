@@ -7,9 +7,9 @@ use super::names::Names;
 use super::record::{Held, Record};
 use super::stages::Stages;
 use super::{extra_columns, fused, inputs, rows, shapes};
-use crate::reference::{Batch, Graph, NodeId, Op, Placement};
+use crate::reference::{Batch, Graph, NodeId, Op, Placement, block};
 use crate::support::words::{count, list};
-use crate::trace::{HeadAxis, Trace};
+use crate::trace::{Axes, HeadAxis, Trace};
 
 /// How to read a trace, where its names and shapes do not tell.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -40,8 +40,20 @@ pub struct Located {
 pub fn locate(trace: &Trace, graph: &Graph, batch: &Batch, form: &Form) -> Result<Located> {
     let names = Names::of(trace, graph);
     names.refuse_other_blocks(graph)?;
-    let found = (0..graph.nodes.len()).map(|id| find(trace, graph, &names, id));
-    let mut records = found.collect::<Result<Vec<_>>>()?;
+    // What lies within the blocks of any model may be in a form that nobody foresaw.
+    let is_optional = |id: NodeId| {
+        let is_block = |name: &String| name.rsplit('.').next().and_then(block).is_some();
+        graph.transformers.is_some()
+            && graph.section(id).block.is_some()
+            && !graph.nodes[id].names.iter().any(is_block)
+    };
+    let (mut records, mut misshapen) = (Vec::new(), Vec::new());
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let found = find(trace, graph, batch, &names, id);
+        let is_left_out = found.is_err() && is_optional(id);
+        misshapen.extend(is_left_out.then(|| node.name().to_owned()));
+        records.push(if is_left_out { None } else { found? });
+    }
     let stages = form.stages.clone();
     let stages = stages.unwrap_or_else(|| Stages::infer(graph, &records, trace));
     ensure!(
@@ -49,7 +61,7 @@ pub fn locate(trace: &Trace, graph: &Graph, batch: &Batch, form: &Form) -> Resul
         "its pipeline stages are impossible"
     );
 
-    let mut found = Vec::from_iter(records.iter().map(|_| None));
+    let mut found: Vec<Option<Record>> = records.iter().map(|_| None).collect();
     let prompt = inputs::first_choices(trace, graph, batch)
         .into_iter()
         .max()
@@ -78,7 +90,14 @@ pub fn locate(trace: &Trace, graph: &Graph, batch: &Batch, form: &Form) -> Resul
         if record.ranks.is_empty() {
             continue;
         }
-        shapes::check(&record, graph, id, batch)?;
+        let checked = shapes::check(&record, graph, id, batch);
+        // Without the ids, nothing tells which expert each weight is of.
+        let is_unordered = graph.routed_by(id).is_some_and(|ids| found[ids].is_none());
+        if is_unordered || (checked.is_err() && is_optional(id)) {
+            misshapen.push(record.name);
+            continue;
+        }
+        checked?;
         let is_update = node.op == Op::Add
             && form
                 .residual_apart
@@ -139,6 +158,10 @@ pub fn locate(trace: &Trace, graph: &Graph, batch: &Batch, form: &Form) -> Resul
             &dropped.unclear,
             "No zeros tell where the engine pads {}, so that is set aside, and the longer stretch is judged.",
         ),
+        about(
+            &misshapen,
+            "difftest cannot tell how the values of {} are laid out, so that is left out, and the longer stretch is judged.",
+        ),
         form.is_head_capped
             .then(|| "lm_head holds the logits after their soft cap.".to_owned()),
         about(
@@ -154,27 +177,71 @@ pub fn locate(trace: &Trace, graph: &Graph, batch: &Batch, form: &Form) -> Resul
     })
 }
 
-/// Under the innermost of a node's names that the trace has, or else that of its fused module.
-fn find(trace: &Trace, graph: &Graph, names: &Names, id: NodeId) -> Result<Option<Record>> {
+/// Under the innermost of a node's names that the trace has, or else that of its fused module. An
+/// outer name that holds other values wins, since the engine went on from those.
+fn find(
+    trace: &Trace,
+    graph: &Graph,
+    batch: &Batch,
+    names: &Names,
+    id: NodeId,
+) -> Result<Option<Record>> {
     let node = &graph.nodes[id];
-    let mut spellings = node.names.iter().chain(&node.fused_in);
-    let Some((name, stored)) = spellings.find_map(|name| names.stored.get_key_value(name.as_str()))
-    else {
-        return Ok(None);
-    };
     let axis = graph
         .axis(id)
         .filter(|axis| axis.unit_width > 1 && node.placement == Placement::Split);
-    let heads = axis.map(|axis| HeadAxis {
-        width: axis.unit_width,
-        is_first: node.heads_first,
-    });
-    let mut held = Held::new();
-    for rank in 0..trace.world_size {
-        let pieces = trace.pieces_with(rank, stored, heads)?;
-        held.extend((!pieces.is_empty()).then_some((rank, pieces)));
+    let own = graph.module(id).and_then(|module| module.head_width);
+    let axes = Axes {
+        heads: own
+            .or(axis.map(|axis| axis.unit_width))
+            .map(|width| HeadAxis {
+                width,
+                is_first: node.heads_first,
+            }),
+        flattened: (graph.transformers.as_ref())
+            .map(|_| batch.sequences[node.sequence].ids.nrows()),
+    };
+    let read = |(name, stored): (&String, &&str)| {
+        let mut held = Held::new();
+        for rank in 0..trace.world_size {
+            let pieces = trace.pieces_with(rank, stored, axes)?;
+            held.extend((!pieces.is_empty()).then_some((rank, pieces)));
+        }
+        anyhow::Ok((!held.is_empty()).then(|| Record::new(name, held)))
+    };
+    let spellings = node.names.iter().chain(&node.fused_in);
+    let mut stored = spellings.filter_map(|name| names.stored.get_key_value(name.as_str()));
+    let Some(mut record) = stored.next().map(read).transpose()?.flatten() else {
+        return Ok(None);
+    };
+    for outer in stored.filter_map(|name| read(name).ok()?) {
+        if node.placement == Placement::Whole && is_changed(trace, &record, &outer)? {
+            record = outer;
+        }
     }
-    Ok((!held.is_empty()).then(|| Record::new(name, held)))
+    Ok(Some(record))
+}
+
+/// Whether two records have the same ranks and shapes, and other values in some first piece.
+fn is_changed(trace: &Trace, inner: &Record, outer: &Record) -> Result<bool> {
+    let form = |record: &Record| {
+        let pieces = record.pieces().map(|piece| (piece.start, piece.shape));
+        (Vec::from_iter(record.widths()), Vec::from_iter(pieces))
+    };
+    if form(inner) != form(outer) {
+        return Ok(false);
+    }
+    for ((_, inner), (_, outer)) in inner.ranks.iter().zip(&outer.ranks) {
+        let (inner, outer) = (trace.read(&inner[0])?, trace.read(&outer[0])?);
+        if inner
+            .iter()
+            .zip(&outer)
+            .any(|(a, b)| a != b && !(a.is_nan() && b.is_nan()))
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn cut_off(held: &mut Held, end: usize) {

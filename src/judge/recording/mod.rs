@@ -13,6 +13,6 @@ mod values;
 
 pub use inputs::{holds_prompts, read as read_inputs};
 pub use locate::Form;
-pub use names::{Names, block};
+pub use names::Names;
 pub use record::{OTHER_MODEL, Record};
 pub use values::{Recording, Shard};

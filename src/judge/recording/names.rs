@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Result, ensure};
 
 use super::record::OTHER_MODEL;
-use crate::reference::{Graph, NodeId};
+use crate::reference::{Graph, NodeId, block};
 use crate::trace::Trace;
 
 pub struct Names<'a> {
@@ -17,8 +17,8 @@ pub struct Names<'a> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Prefix<'a> {
-    /// What it stands in place of: `model.`, or nothing.
-    pub restored: &'static str,
+    /// What it stands in place of: the path of the model's stack, or nothing.
+    pub restored: &'a str,
     /// Such as `module.`, or `model.language_model.`.
     pub dropped: &'a str,
 }
@@ -31,9 +31,9 @@ impl Prefix<'_> {
 }
 
 impl<'a> Names<'a> {
-    pub fn of(trace: &'a Trace, graph: &Graph) -> Self {
+    pub fn of(trace: &'a Trace, graph: &'a Graph) -> Self {
         let (known, names) = (graph.by_name(), trace.names());
-        let prefix = prefix(&names, &known);
+        let prefix = prefix(&names, &known, stack_path(graph));
         let (mut stored, mut unknown) = (HashMap::new(), Vec::new());
         for name in names {
             let mut spellings = [name.to_owned()]
@@ -65,9 +65,27 @@ impl<'a> Names<'a> {
     }
 }
 
+/// What the names of the last stack's list of blocks begin with, such as `model.`.
+fn stack_path(graph: &Graph) -> &str {
+    let name = (graph.nodes.iter().map(|node| node.name())).rfind(|name| block(name).is_some());
+    let name = name
+        .filter(|_| graph.start_token.is_none())
+        .unwrap_or_default();
+    let segments = name
+        .split_inclusive('.')
+        .take_while(|segment| block(segment).is_none());
+    let lengths = Vec::from_iter(segments.map(str::len));
+    &name[..lengths.iter().rev().skip(1).sum()]
+}
+
 /// The one prefix without which the most unknown names are the model's. One that doubles a name
 /// which the trace has bare belongs to a second model, such as a draft.
-fn prefix<'a>(names: &[&'a str], known: &HashMap<&str, NodeId>) -> Option<Prefix<'a>> {
+fn prefix<'a>(
+    names: &[&'a str],
+    known: &HashMap<&str, NodeId>,
+    stack: &'a str,
+) -> Option<Prefix<'a>> {
+    let stacks = [""].into_iter().chain((!stack.is_empty()).then_some(stack));
     let mut counts = BTreeMap::<Prefix, Option<usize>>::new();
     for name in names.iter().filter(|name| !known.contains_key(*name)) {
         let ends = [0]
@@ -75,9 +93,7 @@ fn prefix<'a>(names: &[&'a str], known: &HashMap<&str, NodeId>) -> Option<Prefix
             .chain(name.match_indices('.').map(|(at, _)| at + 1));
         for (dropped, rest) in ends.map(|end| name.split_at(end)) {
             // A module within a block is no wrapper, though it may be called `norm`.
-            let restorable = ["", "model."]
-                .into_iter()
-                .filter(|_| block(dropped).is_none());
+            let restorable = stacks.clone().filter(|_| block(dropped).is_none());
             for restored in restorable {
                 let own = [restored, rest].concat();
                 if known.contains_key(own.as_str()) {
@@ -98,11 +114,6 @@ fn prefix<'a>(names: &[&'a str], known: &HashMap<&str, NodeId>) -> Option<Prefix
     let (first, _) = best.next()?;
     best.all(|(other, _)| other.restored != first.restored)
         .then_some(*first)
-}
-
-/// The block that a name is in: its first segment that is a number.
-pub fn block(name: &str) -> Option<usize> {
-    name.split('.').find_map(|segment| segment.parse().ok())
 }
 
 /// `name` with its first number, which counts blocks, set to 0.

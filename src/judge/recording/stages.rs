@@ -120,7 +120,7 @@ fn last_stage_alone(graph: &Graph, records: &[Option<Record>], trace: &Trace) ->
         .iter()
         .enumerate()
         .filter_map(|(id, record)| Some((id, record.as_ref()?)));
-    let later = records.filter(|&(id, _)| !matches!(graph.nodes[id].op, Op::Embed { .. }));
+    let later = records.filter(|&(id, _)| !graph.nodes[id].inputs.is_empty());
     let first = later.clone().map(|(_, record)| record.ranks[0].0).min()?;
     let size = trace.world_size - first;
     let is_complete = |(id, record): (usize, &Record)| {

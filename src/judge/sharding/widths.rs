@@ -63,7 +63,7 @@ impl Sharding {
                 .push((id, record));
         }
         // Keys and values that several heads share follow from the queries, and set nothing.
-        let is_grouped = |id: NodeId| graph.nodes[id].group > 1;
+        let is_grouped = |id: NodeId| graph.nodes[id].is_derived();
         let shards = || {
             let all = split.values().flatten().filter(|(id, _)| !is_grouped(*id));
             all.filter_map(|&(id, record)| {
@@ -141,7 +141,11 @@ impl Sharding {
                     .as_ref()
                     .is_some_and(|widths| is_dealt(graph, id, record, widths))
                 {
-                    sharding.unplaced.insert(id);
+                    // How engines cut a fused or uneven projection of any model is only a guess.
+                    match graph.nodes[id].parts.is_empty() {
+                        true => sharding.unplaced.insert(id),
+                        false => sharding.set_aside.insert(id),
+                    };
                 }
             }
             match widths {
@@ -204,11 +208,11 @@ fn has_widths(record: &Record, widths: &[usize]) -> bool {
 
 /// Whether a node has the widths that follow from its section's.
 fn is_dealt(graph: &Graph, id: NodeId, record: &Record, widths: &[usize]) -> bool {
-    match (graph.nodes[id].group, graph.section(id).axis) {
-        (group @ 2.., Some(axis)) => {
+    match graph.section(id).axis {
+        Some(axis) if graph.nodes[id].is_derived() => {
             let layout = Layout::contiguous(widths.iter().copied(), axis.width());
             let mut found = record.widths();
-            found.all(|(rank, width)| layout.grouped(rank, group, axis.unit_width).len() == width)
+            found.all(|(rank, width)| layout.of_node(graph, id, rank).len() == width)
         }
         _ => has_widths(record, widths),
     }

@@ -7,13 +7,14 @@ use ndarray::Zip;
 use rayon::prelude::*;
 
 use super::noise::{Deviations, Measurement, NoiseEstimator};
+use super::routing::{self, Margins};
 use super::scores::Scores;
 use super::sums::{self, relative_gap};
 use super::truncation::{self, Sawtooth};
 use super::view::View;
 use crate::judge::context::{ReplayContext, Stretch};
 use crate::outcome::Status;
-use crate::reference::{AxisKind, Matrix, NodeId, Placement};
+use crate::reference::{AxisKind, Matrix, NodeId, Op, Placement};
 use crate::replay::{Along, OpOverride, Recorded, Replay, ReplayVariant, Value, unit_roundoff};
 use crate::support::dtype::Dtype;
 use crate::support::simd;
@@ -31,6 +32,9 @@ pub const CEILING: f64 = 0.5;
 const GROUP: usize = 64;
 /// Partial sums this many times the noise off are cut another way, if their total is right.
 const RECUT: f64 = 10.0;
+/// A checkpoint is unjudged if near ties leave under this share of its tokens. No more than this
+/// share is put down to ties that cannot be seen.
+const FEW_TOKENS: f64 = 0.25;
 
 /// The test that a view did worst in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,6 +44,8 @@ pub enum Test {
     Element,
     Bias,
     Truncation,
+    /// Of experts, by its margin.
+    Choice,
 }
 
 /// One view against the replay.
@@ -70,6 +76,16 @@ impl Comparison {
         scores.over(self.limits).largest() <= 1.0
     }
 
+    fn is_off_at_few_rows(&self) -> bool {
+        let z = self.z(&self.view.observed);
+        let is_off = |row: ndarray::ArrayView1<f32>| {
+            let rms = f64::from(row.dot(&row) / row.len() as f32).sqrt();
+            rms > 2.0 * self.limits.rms || row.iter().any(|z| f64::from(z.abs()) > self.limits.peak)
+        };
+        let off = z.rows().into_iter().filter(|&row| is_off(row)).count();
+        self.test != Test::Finite && off > 0 && off as f64 <= (FEW_TOKENS * z.nrows() as f64).ceil()
+    }
+
     /// `(x − expected)/σ`, 0 where there is no σ and infinite where `x` is not finite.
     pub fn z(&self, x: &Matrix) -> Matrix {
         Zip::from(x)
@@ -88,6 +104,10 @@ pub struct Assessment {
     pub id: NodeId,
     pub stretch: Stretch,
     pub comparisons: Vec<Comparison>,
+    /// The tokens that were left out, since rounding may have sent them to other experts.
+    pub near_ties: usize,
+    /// A few tokens are off, after a choice that replay cannot see into.
+    pub may_have_tied: bool,
 }
 
 impl Assessment {
@@ -182,13 +202,30 @@ impl<'m> Comparator<'m> {
         {
             is_tainted |= !context.recording.is_finite(input)?;
         }
+        let ties = self.near_ties(context, &stretch)?;
+        let is_choice = context.graph.nodes[id].op == Op::Choose;
+        let margins = is_choice.then(|| self.margins(context, id)).transpose()?;
         let (first, shards) = rayon::join(
             || self.first.compute_along(context, id, along),
             || context.recording.shards(id),
         );
         let first = first?;
-        let views = View::all(context, id, &shards?, &first[0]);
-        let mut comparisons = self.compare(context, id, &first, views, is_tainted)?;
+        let mut views = View::all(context, id, &shards?, &first[0]);
+        let tokens = |views: &[View]| views.iter().map(|view| view.rows.len()).max().unwrap_or(0);
+        let all = tokens(&views);
+        let kept = Vec::from_iter(views.iter().filter_map(|view| view.without(&ties)));
+        let near_ties = all - tokens(&kept);
+        let is_all_tied = kept.is_empty();
+        if !is_all_tied {
+            views = kept;
+        }
+        let mut comparisons = match margins {
+            Some(margins) => {
+                let compare = |view: View| margins[view.ranks[0]].compare(view, &first[0]);
+                views.into_iter().map(compare).collect()
+            }
+            None => self.compare(context, id, &first, views, is_tainted)?,
+        };
 
         let is_far_off =
             |comparison: &Comparison| comparison.scores.rms > RECUT * comparison.limits.rms;
@@ -214,11 +251,66 @@ impl<'m> Comparator<'m> {
                 comparisons = total;
             }
         }
+        let hides_choice =
+            |&id: &NodeId| matches!(context.graph.nodes[id].op, Op::Module { chooses: true, .. });
+        let (is_hidden, mut may_have_tied) = (stretch.nodes.iter().any(hides_choice), false);
+        let is_thin = near_ties as f64 > (1.0 - FEW_TOKENS) * all as f64;
+        for comparison in &mut comparisons {
+            let is_unsure = match comparison.status {
+                Status::Wrong if is_hidden && comparison.is_off_at_few_rows() => {
+                    may_have_tied = true;
+                    true
+                }
+                Status::Wrong => is_all_tied,
+                status => status == Status::Ok && is_thin && !is_choice,
+            };
+            if is_unsure {
+                comparison.status = Status::Unjudged;
+            }
+        }
         Ok(Assessment {
             id,
             stretch,
             comparisons,
+            near_ties,
+            may_have_tied,
         })
+    }
+
+    /// The rows of a stretch's checkpoint that depend on a choice of experts which the trace lacks,
+    /// and which rounding could have made otherwise. Empty if it has no such choice.
+    pub fn near_ties(&mut self, context: &ReplayContext, stretch: &Stretch) -> Result<Vec<bool>> {
+        let (mut found, before) = (Vec::new(), stretch.nodes.len() - 1);
+        for &id in &stretch.nodes[..before] {
+            if context.graph.nodes[id].op != Op::Choose {
+                continue;
+            }
+            let (margins, mut tied) = (self.margins(context, id)?, context.recording.live_rows(id));
+            for (row, tied) in tied.iter_mut().enumerate() {
+                *tied &= margins.iter().any(|margins| margins.is_near_tie(row));
+            }
+            for piece in context.record(id).iter().flat_map(|record| record.pieces()) {
+                for row in context.recording.rows(id, std::slice::from_ref(piece)) {
+                    tied[row] = false;
+                }
+            }
+            let rows = routing::downstream(context, stretch, id, tied);
+            found.resize(rows.len(), false);
+            found
+                .iter_mut()
+                .zip(rows)
+                .for_each(|(found, is)| *found |= is);
+        }
+        Ok(found)
+    }
+
+    /// Of a choice of experts, on each rank.
+    fn margins(&mut self, context: &ReplayContext, id: NodeId) -> Result<Vec<Margins>> {
+        let node = &context.graph.nodes[id];
+        let scores = self.first.resolve(context, node.inputs[0])?;
+        let unit = unit_roundoff(context.precision_of(node.inputs[0]));
+        let of_rank = |rank| Margins::new(&scores, rank, node.width, unit);
+        Ok((0..context.ranks()).map(of_rank).collect())
     }
 
     /// A node as the engine has it, or else as replayed: exactly, and then in each rounded replay,
@@ -251,7 +343,7 @@ impl<'m> Comparator<'m> {
     ) -> Result<Vec<Comparison>> {
         let unit = unit_roundoff(context.precision_of(id));
         let least = Scores::least_limits(unit, self.elements);
-        let heads = context.graph.section(id).axis.filter(|axis| {
+        let heads = context.graph.axis(id).filter(|axis| {
             axis.kind == AxisKind::Heads && context.graph.nodes[id].placement == Placement::Split
         });
         let estimator = NoiseEstimator {

@@ -96,6 +96,24 @@ impl View {
         })
     }
 
+    /// Without the node's rows that are `left_out`, if any remain. A row that is not finite stays.
+    pub fn without(&self, left_out: &[bool]) -> Option<Self> {
+        let stays = |&i: &usize| {
+            left_out.get(self.rows[i]) != Some(&true)
+                || self.observed.row(i).iter().any(|x| !x.is_finite())
+        };
+        let kept = Vec::from_iter((0..self.rows.len()).filter(stays));
+        match kept.len() {
+            0 => None,
+            all if all == self.rows.len() => Some(self.clone()),
+            _ => Some(Self {
+                rows: kept.iter().map(|&i| self.rows[i]).collect(),
+                observed: take_rows(self.observed.view(), &kept).into(),
+                ..self.clone()
+            }),
+        }
+    }
+
     /// The same part of a replayed value.
     pub fn of(&self, value: &Value) -> Matrix {
         let of_rank = |rank: usize| self.cut(value.rank(rank));

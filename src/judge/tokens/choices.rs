@@ -125,9 +125,10 @@ fn not_largest(context: &ReplayContext, comparator: &mut Comparator) -> Result<V
     let is_beyond_noise = |(token, squares): &(WrongToken, f64)| {
         token.margin > DEVIATIONS * (squares / f64::from(replays)).sqrt()
     };
-    Ok(suspects
-        .into_iter()
-        .filter(is_beyond_noise)
-        .map(|(token, _)| token)
-        .collect())
+    suspects.retain(is_beyond_noise);
+    if !suspects.is_empty() && !context.is_known(logits) {
+        let ties = comparator.near_ties(context, &context.stretch(logits))?;
+        suspects.retain(|(token, _)| ties.get(token.row) != Some(&true));
+    }
+    Ok(suspects.into_iter().map(|(token, _)| token).collect())
 }

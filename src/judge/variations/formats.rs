@@ -63,7 +63,7 @@ pub fn choose(
     // needs noise that is wide enough.
     let computed = recording
         .records()
-        .find(|&(id, _)| !matches!(recording.graph.nodes[id].op, Op::Embed { .. }));
+        .find(|&(id, _)| !recording.graph.nodes[id].inputs.is_empty());
     let is_unvouched = suggested.compute == Precision::F32 && reached <= computed.map(|(id, _)| id);
     Ok(if is_unvouched && coarsest.compute != suggested.compute {
         coarsest
@@ -77,8 +77,8 @@ fn narrowest_fit(recording: &Recording) -> Result<Precision> {
     let mut narrowest = Precision::F32;
     for (id, _) in recording.records() {
         let node = &recording.graph.nodes[id];
-        // These can be mere copies of weights.
-        if matches!(node.op, Op::Embed { .. }) || node.leaf() == "input" {
+        // These can be mere copies of weights, or whole numbers.
+        if node.inputs.is_empty() || node.op == Op::Choose || node.leaf() == "input" {
             continue;
         }
         let live = recording.live_rows(id);

@@ -25,10 +25,10 @@ const SHARP: f64 = 0.05;
 const MOST_FAILURES: usize = 4;
 
 /// Checkpoints that one line of the engine computes.
-type Role = (&'static str, &'static str);
+type Role = (&'static str, String);
 
 fn role(graph: &Graph, id: NodeId) -> Role {
-    (graph.section(id).kind, graph.nodes[id].role)
+    (graph.section(id).kind, graph.nodes[id].role.clone())
 }
 
 /// What the rest of the trace says of a wrong checkpoint.

@@ -23,7 +23,7 @@ pub fn match_units(context: &ReplayContext, id: NodeId) -> Result<Option<Layout>
         .find(|&sibling| context.is_sharded(sibling))
         != Some(id)
         || !context.is_known(id)
-        || graph.nodes[id].group > 1
+        || graph.nodes[id].is_derived()
     {
         return Ok(None);
     }
@@ -40,7 +40,7 @@ pub fn match_units(context: &ReplayContext, id: NodeId) -> Result<Option<Layout>
 
     let is_projection = |&sibling: &NodeId| {
         graph.nodes[sibling].inputs == graph.nodes[id].inputs
-            && graph.nodes[sibling].group == 1
+            && !graph.nodes[sibling].is_derived()
             && context.is_sharded(sibling)
             && context.is_known(sibling)
     };
@@ -107,8 +107,7 @@ pub fn match_units(context: &ReplayContext, id: NodeId) -> Result<Option<Layout>
     };
     // Other heads may need more or fewer key/value heads than the ranks have recorded.
     let keeps_widths = |sibling: NodeId| {
-        let (group, width) = (graph.nodes[sibling].group, axis.unit_width);
-        let held = |layout: &Layout, rank: usize| layout.grouped(rank, group, width).len();
+        let held = |layout: &Layout, rank: usize| layout.of_node(graph, sibling, rank).len();
         !context.is_sharded(sibling)
             || (0..context.ranks()).all(|rank| held(&layout, rank) == held(usual, rank))
     };

@@ -43,16 +43,22 @@ fn redealt<'a>(
     axes: &[Axis],
 ) -> Vec<ReplayContext<'a>> {
     let mut found: Vec<Sharding> = vec![base.clone()];
-    for custom in 1..3 {
+    for custom in 1..5 {
         let mut sharding = base.clone();
         for (section, layout) in context.graph.sections.iter().zip(&mut sharding.layouts) {
             if let Some(axis) = section
                 .axis
                 .filter(|axis| axes.contains(axis) && !layout.replicated)
             {
-                layout
-                    .columns
-                    .clone_from(&Layout::customary(axis, base.ranks)[custom].columns);
+                let (ranks, is_experts) = (base.ranks, axis.kind == AxisKind::Experts);
+                let in_turn = |rank| (rank..axis.units).step_by(ranks).collect();
+                match Layout::customary(axis, ranks).get(custom) {
+                    Some(other) => layout.columns.clone_from(&other.columns),
+                    None if !is_experts || ranks == 1 => {}
+                    // Experts may also be dealt in turn, or each be cut by tensor parallelism.
+                    None if custom == 3 => layout.columns = (0..ranks).map(in_turn).collect(),
+                    None => layout.replicated = true,
+                }
             }
         }
         if found.iter().all(|other| other.layouts != sharding.layouts) {

@@ -155,6 +155,7 @@ impl DecoderSpec {
             eos_tokens,
             unread_window: window.filter(|_| is_unread),
             readings: Vec::new(),
+            transformers: None,
             stated: settings.stated(),
         })
     }

@@ -92,6 +92,7 @@ impl T5Spec {
             eos_tokens,
             unread_window: None,
             readings: Vec::new(),
+            transformers: None,
             stated: settings.stated(),
         })
     }

@@ -14,7 +14,7 @@ mod qwen3;
 mod t5;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::config::Config;
 use super::settings::Settings;
@@ -40,7 +40,7 @@ pub fn read(settings: &Settings) -> Result<Config> {
     let supported = FAMILIES.map(|(name, ..)| name).join(", ");
     let (.., read) = match settings.text("model_type")? {
         Some(stated) => (FAMILIES.iter().find(|(name, ..)| *name == stated))
-            .with_context(|| format!("model_type is {stated:?}: only {supported} are supported"))?,
+            .with_context(|| format!("model_type is {stated:?}: only {supported} are supported by difftest's own engine and reference. To judge this model, run it in another engine, as in `difftest layer-by-layer -- python my_script.py`, or bring a trace with --trace: transformers is then the reference"))?,
         // Google's UMT5 models name only their class.
         None => {
             let stated = settings.value("architectures");
@@ -50,6 +50,17 @@ pub fn read(settings: &Settings) -> Result<Config> {
             .with_context(|| format!("model_type is missing: add it, as one of {supported}"))?
         }
     };
+    refuse_quantised(settings)?;
+    read(settings)
+}
+
+/// Whether the config is of a family that difftest has no code for.
+pub fn is_foreign(settings: &Map<String, Value>) -> bool {
+    let stated = settings.get("model_type").and_then(Value::as_str);
+    stated.is_some_and(|stated| FAMILIES.iter().all(|(name, ..)| *name != stated))
+}
+
+pub fn refuse_quantised(settings: &Settings) -> Result<()> {
     // MLX writes the second.
     for setting in ["quantization_config", "quantization"] {
         ensure!(
@@ -57,5 +68,5 @@ pub fn read(settings: &Settings) -> Result<Config> {
             "{setting} is set: use the model's f32, bf16 or f16 weights"
         );
     }
-    read(settings)
+    Ok(())
 }

@@ -99,7 +99,9 @@ impl Hub {
 
         get(CONFIG)?;
         // Refuse a model that cannot be run before fetching gigabytes of it.
-        files::read_config(&snapshot.folder)?;
+        if !self.reference.needs_transformers(&snapshot.folder)? {
+            files::read_config(&snapshot.folder)?;
+        }
         if !snapshot.has_weights() && !get(WEIGHTS)? {
             ensure!(
                 get(INDEX)?,

@@ -6,6 +6,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
+use crate::model::ReferenceKind;
+
 /// Where models come from and where they are kept. Not `Debug`: it holds the user's token.
 pub struct Hub {
     pub(super) endpoint: String,
@@ -16,6 +18,8 @@ pub struct Hub {
     pub(super) timeout: Duration,
     /// The wait after a first failure. It doubles with each further one.
     pub(super) backoff: Duration,
+    /// What must be able to compute a model, for its weights to be worth fetching.
+    pub reference: ReferenceKind,
 }
 
 impl Hub {
@@ -53,6 +57,7 @@ impl Hub {
         })?;
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         Ok(Self {
+            reference: ReferenceKind::Native,
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache,
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),

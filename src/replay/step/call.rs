@@ -11,6 +11,7 @@ use crate::replay::jitter::Jitter;
 use crate::replay::layout::Layout;
 use crate::replay::value::Value;
 use crate::replay::weights::HeldWeights;
+use crate::support::dtype::Precision;
 use crate::support::simd::combine;
 
 /// One replay's inputs to an operation.
@@ -35,6 +36,8 @@ pub struct Step<'a> {
     pub id: NodeId,
     pub batch: &'a Batch,
     pub weights: &'a HeldWeights<'a>,
+    /// What the run was computed in.
+    pub precision: Precision,
     pub layout: &'a Layout,
     /// The number in the trace of each of its ranks. With pipeline stages that is another.
     pub stage: &'a [usize],
@@ -69,8 +72,7 @@ impl<'a> Step<'a> {
 
     /// A rank's columns of the node, or of a row-parallel layer's input.
     pub fn columns(&self, rank: usize) -> Cow<'a, [usize]> {
-        self.layout
-            .grouped(rank, self.node().group, self.head_width())
+        self.layout.of_node(self.graph, self.id, rank)
     }
 
     /// 1 outside attention.
@@ -81,7 +83,7 @@ impl<'a> Step<'a> {
     /// Whether several ranks hold copies of one key/value head.
     pub fn has_copies(&self) -> bool {
         let held = (0..self.ranks()).map(|rank| self.columns(rank).len());
-        self.node().group > 1 && held.sum::<usize>() > self.node().width
+        self.node().is_derived() && held.sum::<usize>() > self.node().width
     }
 }
 

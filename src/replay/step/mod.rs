@@ -3,7 +3,9 @@
 mod bias;
 mod call;
 mod heads;
+mod module;
 mod projection;
 mod run;
 
 pub use call::{Call, Step, each_rank, sum};
+pub use module::{pass, ranking};

@@ -3,7 +3,7 @@
 use ndarray::{ArrayView2, Axis};
 
 use super::call::{Call, Step};
-use crate::reference::Matrix;
+use crate::reference::{Matrix, Placement};
 use crate::replay::backend::Weight;
 use crate::replay::jitter::Jitter;
 use crate::replay::matrix::{put_columns, take_columns};
@@ -41,7 +41,8 @@ impl Step<'_> {
         };
         let mut agreed = on_rank(&agreed, 0, &weight).into_iter().map(Value::shared);
 
-        let keeps_all = self.layout.replicated || self.has_copies();
+        let is_whole = self.node().placement == Placement::Whole;
+        let keeps_all = is_whole || self.layout.replicated || self.has_copies();
         let by_rank = (0..self.ranks()).map(|rank| {
             if keeps_all || apart.is_empty() {
                 on_rank(&apart, rank, &weight)

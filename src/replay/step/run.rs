@@ -50,6 +50,9 @@ impl Step<'_> {
                     backend.soft_cap(x, *cap, call.jitter)
                 })
             }),
+            Op::Module { .. } => self.own_code(calls)?,
+            Op::Choose => each_rank(calls, |call, rank| self.choose(call.input(0, rank))),
+            Op::Experts { .. } => self.experts(calls, |rank, id| self.right_route(rank, id))?,
             Op::AllReduce => calls
                 .par_iter()
                 .map(|call| Value::shared(self.all_reduce(call)))

@@ -95,6 +95,7 @@ fn extent(finding: &Finding) -> Vec<String> {
     let parts = [
         ("rank", runs(&finding.ranks)),
         features,
+        ("expert", runs(&extent.experts)),
         ("position", extent.positions.clone()),
         ("batch row", runs(&extent.batch_rows)),
     ];

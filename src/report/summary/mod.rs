@@ -5,6 +5,7 @@ mod outputs;
 
 use super::document::Fact;
 use crate::outcome::{FindingKind, Report, Verdict};
+use crate::support::reference_kind::ReferenceKind;
 use crate::support::text::clip;
 use crate::support::words::{count, numbered, percent, some_of};
 
@@ -102,6 +103,9 @@ pub fn about(report: &Report) -> String {
     about += &format!(" {}", layout(report));
     if let Some(engine) = &run.engine {
         about += &format!("; engine: {}", clip(engine, 120));
+    }
+    if run.reference != ReferenceKind::Native {
+        about += &format!("; reference: {}", run.reference);
     }
     about
 }

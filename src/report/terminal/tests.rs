@@ -64,6 +64,8 @@ pub fn healthy(blocks: usize, ranks: usize) -> Report {
         verdict: Verdict::Consistent,
         doubts: vec![],
         run: Run {
+            reference: Default::default(),
+            python: None,
             model: "google/flan-t5-small".into(),
             revision: Some("0123456789".repeat(4)),
             engine: Some("difftest (cpu, threads)".into()),
@@ -129,6 +131,7 @@ pub fn wrong<'a>(
         symptom: "The values are 61% off, where rounding explains 0.34%.".into(),
         replayed_from: vec![],
         extent: Extent {
+            experts: Vec::new(),
             heads: vec![],
             columns: vec![[192, 383]],
             positions: vec![[0, 7]],

@@ -1,5 +1,6 @@
 """What difftest can ask. Each public method is a request."""
 
+import json
 import math
 from functools import cache, lru_cache
 from typing import Any
@@ -51,8 +52,8 @@ class Service:
         # True f32: cuDNN's convolutions would use TF32, and so might products.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         self._held = Held(self._device)
-        self._model = lru_cache(8)(self._load)
-        self._pass = lru_cache(8)(self._trace)
+        self._model = lru_cache(32)(self._load)
+        self._pass = lru_cache(32)(self._trace)
 
     def open(self, **place: Any) -> dict[str, Any]:
         """Describes the model that `Checkpoint` finds at `place`."""
@@ -130,10 +131,12 @@ class Service:
             return []
         return [x for x in names if digests[x] != usual.program(x).digest(usual.model)]
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> list[Any]:
         """The config as transformers has it, and the defaults of its class."""
         text = self._checkpoint.config.get_text_config(decoder=True)
-        return {"stated": text.to_dict(), "defaults": _defaults(text)}
+        # Through text, since JSON has no infinity, and a config may hold any object.
+        tables = json.dumps([text.to_dict(), _defaults(text)], default=str)
+        return list(json.loads(tables, parse_constant=lambda _: None))
 
     def _load(self, compute: str, change: str | None) -> Model:
         config = self._checkpoint.changed(change) if change else None
