@@ -169,6 +169,11 @@ impl Flow<'_> {
         block(&self.0[index].names[0])
     }
 
+    fn precedes_blocks(&self, index: usize) -> bool {
+        let mut inputs = self.0[index].inputs.iter();
+        self.block(index).is_none() && inputs.all(|&input| self.precedes_blocks(input))
+    }
+
     fn is_linear(&self, index: usize) -> bool {
         matches!(self.0[index].op, ModuleOp::Linear { .. })
     }
@@ -328,9 +333,9 @@ impl Flow<'_> {
                 // Several sublayers may have one parent: their block, or a mixture.
                 (&last[..], sublayer.kind, Some(sublayer.axis))
             }
-            None if module.inputs.is_empty() => (own, "embedding", None),
             None if block.is_some() => (own, "block", None),
-            None => (own, "outside the blocks", None),
+            None if self.precedes_blocks(index) => (own, "embedding", None),
+            None => (own, "final norm", None),
         };
         Section {
             name: name.to_owned(),

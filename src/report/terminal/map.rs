@@ -83,8 +83,8 @@ fn columns(checkpoints: &[Checkpoint]) -> Vec<Column<'_>> {
     for checkpoint in checkpoints {
         let label = match checkpoint.block {
             Some(block) => block.to_string(),
-            None if checkpoint.name.contains("embed") => "embed".to_owned(),
-            None if checkpoint.name.contains("norm") => "norm".to_owned(),
+            None if checkpoint.operation.starts_with("embedding") => "embed".to_owned(),
+            None if checkpoint.operation.starts_with("final norm") => "norm".to_owned(),
             None => "head".to_owned(),
         };
         let stack = checkpoint.stack.as_str();
