@@ -16,6 +16,7 @@ CORRECTIONS: dict[str, Settings] = {
     # The default has one kind of layer, where real checkpoints have two.
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": _HYBRID},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     # The default leaves out a setting that the model needs.
@@ -51,6 +52,8 @@ CORRECTIONS: dict[str, Settings] = {
     },
     "mamba2": {"num_heads": 8},
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 16], "hash_seed": 0},
+    # It takes no other number.
+    "zaya": {"num_experts_per_tok": 1},
     # Its hybrid layers share a block, so there must be two.
     "zamba": {
         "layers_block_type": ["linear_attention", "hybrid", "hybrid"],

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .shrink import FIRST_ORDINARY_TOKEN, VOCABULARY
 
 PLANTED_SCALE = 1.03
+LENGTHS = (13, 9)
 
 
 def batch(lengths: tuple[int, ...], pads_left: bool, seed: int = 0) -> dict[str, Tensor]:
@@ -22,27 +23,34 @@ def batch(lengths: tuple[int, ...], pads_left: bool, seed: int = 0) -> dict[str,
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
+def inputs(
+    model: Any, generates: bool = False, lengths: tuple[int, ...] = LENGTHS, seed: int = 0
+) -> dict[str, Tensor]:
+    """A padded batch. Only `generate` counts positions from the end of padding on the left."""
+    is_seq2seq = model.config.is_encoder_decoder
+    given = batch(lengths, generates and not is_seq2seq, seed)
+    if is_seq2seq and not generates:
+        given["decoder_input_ids"] = batch((7,) * len(lengths), False, seed + 1)["input_ids"]
+    return given
+
+
 @torch.no_grad()
 def trace(
     model: Any,
     folder: Path,
     steps: int = 0,
-    lengths: tuple[int, ...] = (13, 9),
+    lengths: tuple[int, ...] = LENGTHS,
     seed: int = 0,
     blocks_only: bool = False,
 ) -> Path:
     """Records `steps` of greedy decoding, or with none one forward pass."""
-    is_seq2seq = model.config.is_encoder_decoder
-    # Only `generate` counts positions from the first token after the padding.
-    inputs = batch(lengths, pads_left=steps > 0 and not is_seq2seq, seed=seed)
-    if is_seq2seq and not steps:
-        inputs["decoder_input_ids"] = batch((7,) * len(lengths), False, seed + 1)["input_ids"]
+    given = inputs(model, steps > 0, lengths, seed)
     with capture(model, folder, overwrite=True, blocks_only=blocks_only):
         if steps:
             options = {"do_sample": False, "num_beams": 1, "use_cache": True, "eos_token_id": None}
-            model.generate(**inputs, max_new_tokens=steps, **options)
+            model.generate(**given, max_new_tokens=steps, **options)
         else:
-            model(**inputs, use_cache=False)
+            model(**given, use_cache=False)
     return folder
 
 

@@ -58,7 +58,7 @@ def _rules(size: Size) -> dict[str, int]:
         r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_?ff|dim_ff|[dn]_inner": hidden * 3 // 2,
         r"feed_forward_size|mlp_dim": hidden * 3 // 2,
         r".*hidden_size.*|d_model|n_embd|.*emb(ed|edding)?(_proj)?_(dim|size)|lru_width": hidden,
-        r"(projector|vision|adapter)_(in|out)(put)?_dim|input_size": hidden,
+        r"(projector|vision|adapter)_(in|out)(put)?_dim|(adapter_)?input_size": hidden,
     }
 
 
