@@ -16,7 +16,11 @@ CORRECTIONS: dict[str, Settings] = {
     # The default has one kind of layer, where real checkpoints have two.
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": _HYBRID},
-    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    "inkling2_loop_text": {
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 2,
+        "n_layers_per_attn_res_block": 1,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     # The default leaves out a setting that the model needs.

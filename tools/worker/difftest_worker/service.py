@@ -78,7 +78,9 @@ class Service:
             "window": _whole(setting("sliding_window")),
             "start_token": start if model.has_encoder else None,
             "pad_token": _whole(setting("pad_token_id")),
-            "eos_tokens": [x for x in (ends if isinstance(ends, list) else [ends]) if _whole(x) is not None],
+            "eos_tokens": [
+                x for x in (ends if isinstance(ends, list) else [ends]) if _whole(x) is not None
+            ],
         }
 
     def weight(self, name: str, rows: list[int], columns: list[int]) -> Tensor:
@@ -104,7 +106,9 @@ class Service:
             matrix.masked_fill_(is_padding & ~(matrix.abs() < LARGEST_PADDING), 0)
             if source.is_index:
                 matrix = matrix.long().clamp(0, source.inputs[0].layout.width - 1)
-            given[source.names[0]] = source.layout.from_matrix(matrix, found.tokens).to(self._device)
+            given[source.names[0]] = source.layout.from_matrix(matrix, found.tokens).to(
+                self._device
+            )
         narrower = FORMATS[run["weights"]] if run["compute"] == "f32" else None
         arithmetic = self._arithmetic(narrower, Jitter(**jitter) if jitter else None)
         rounds_all = node.is_routing or run["compute"] == "f32"

@@ -81,7 +81,10 @@ def _evaluate(func: Any, arguments: Any) -> Any:
     if is_widening and args[0].is_floating_point():
         return args[0]
     if torch.Tag.pointwise in func.tags and func is not torch.ops.aten.clone.default:
-        args = [x.to(y.dtype) if isinstance(x, Tensor) else x for x, y in zip(args, arguments[0], strict=True)]
+        args = [
+            x.to(y.dtype) if isinstance(x, Tensor) else x
+            for x, y in zip(args, arguments[0], strict=True)
+        ]
     # A recipe's result has whatever strides its operations left.
     return (torch.reshape if func is torch.ops.aten.view.default else func)(*args, **kwargs)
 
