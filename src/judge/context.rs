@@ -247,6 +247,8 @@ impl Recorded for ReplayContext<'_> {
             layout: self.layout(id),
             stage: self.recording.stages.of(self.graph.nodes[id].section),
             first_logits: self.first_logits,
+            sums_attention_in_f16: (self.recording.trace.metadata.arithmetic)
+                .sums_attention_in_f16(),
         }
     }
 

@@ -39,6 +39,12 @@ pub fn judge(
     explain: &mut Explain,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<Report> {
+    if let Some(doubt) = trace.metadata.arithmetic.quantisation_doubt() {
+        let declared = options.precision.or(trace.metadata.compute_dtype);
+        let dtype = declared.unwrap_or(Precision::F32);
+        let run = blank(model, trace, dtype, trace.world_size).run;
+        return Ok(Report::unjudged(run, doubt));
+    }
     let graph = reference::graph(&model.config);
     let (disagreement, unread) = tokens::find_disagreement(trace, &graph);
     let batch = recording::read_inputs(trace, &model.config, &graph)?;

@@ -151,6 +151,7 @@ impl<'a> F32Pass<'a> {
             layout: &Layout::contiguous([width], width),
             stage: &[0],
             first_logits: self.first_logits,
+            sums_attention_in_f16: false,
         };
         let jitter = Jitter::EXACT;
         Ok(step.run(&[Call { inputs, jitter }])?.pop())

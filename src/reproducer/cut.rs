@@ -108,6 +108,7 @@ fn excerpt(context: &ReplayContext, nodes: &BTreeSet<NodeId>) -> Result<Files> {
     }
     let metadata = Metadata {
         world_size: Some(trace.world_size),
+        arithmetic: trace.metadata.arithmetic.clone(),
         decoding: trace.metadata.decoding,
         ..Metadata::default()
     };

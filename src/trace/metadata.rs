@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
+use super::arithmetic::Arithmetic;
 use super::stored::number;
 use crate::support::dtype::{Dtype, Precision};
 use crate::support::limits;
@@ -49,6 +50,7 @@ pub struct Metadata {
     pub recorded_ranks: Option<Vec<usize>>,
     pub compute_dtype: Option<Precision>,
     pub weight_dtype: Option<Dtype>,
+    pub arithmetic: Arithmetic,
     pub decoding: Decoding,
     /// The same in every file of one run, and in no other run's.
     pub run_id: Option<String>,
@@ -76,6 +78,7 @@ impl Metadata {
         ]
         .into_iter()
         .filter_map(|(key, value)| Some((key.to_owned(), value?)))
+        .chain(self.arithmetic.0.clone())
         .collect()
     }
 }
@@ -226,6 +229,10 @@ impl Collector {
                         format!("{text:?} is unknown: use greedy, sampled or forced")
                     })?;
                 metadata.decoding.name().to_owned()
+            }
+            key if Arithmetic::has_key(key) => {
+                metadata.arithmetic.set(key, text)?;
+                text.to_owned()
             }
             _ => return Ok(Said::Nothing),
         };

@@ -1,5 +1,6 @@
 //! Reading and writing traces: what an engine computed in one run.
 
+mod arithmetic;
 mod destination;
 mod folder;
 mod inputs;

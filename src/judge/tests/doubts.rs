@@ -158,3 +158,18 @@ fn the_reference_goes_its_own_way_after_a_wrong_token() {
         assert!(healthy.fork.is_none() && fork.margin > 0.0 && fork.drift.unwrap() >= fork.margin);
     }
 }
+
+#[test]
+fn a_quantised_run_is_neither_a_bug_nor_a_pass() {
+    let declaring = |faults, key, formats| {
+        let mut dump = llama("", 2, faults);
+        dump.metadata.arithmetic.set(key, formats).unwrap();
+        dump
+    };
+    assert_consistent(&declaring(&[], "weight_types", "f32,bf16").judge());
+    assert_inconclusive(
+        &declaring(&[], "weight_types", "f16,q8_0"),
+        "weights: f16,q8_0",
+    );
+    assert_inconclusive(&declaring(&["head-order"], "kv_cache", "fp8"), "cache: fp8");
+}

@@ -195,6 +195,13 @@ fn follow(context: &ReplayContext, first: NodeId) -> Result<Sequel> {
             break;
         }
         let assessment = Comparator::new(&trial, None).assess(&trial, id)?;
+        // The engine went on from all of them, such as a permuted q and k, though each alone
+        // would make this worse.
+        if assessment.status() == Some(Status::Wrong)
+            && exact.gap() > FURTHER * Exact::of(context, id)?.gap()
+        {
+            break;
+        }
         for &one in assessment
             .stretch
             .nodes

@@ -21,6 +21,8 @@ pub struct AttentionPlan {
     pub first_keys: Option<Array2<usize>>,
     pub biases: Option<Biases>,
     pub rotation: Option<Rotation>,
+    /// The engine keeps the running sum of weighted values in f16.
+    pub sums_in_f16: bool,
 }
 
 /// A position bias, laid out by the key's offset from the query.
@@ -65,6 +67,7 @@ impl AttentionPlan {
                 first_long: rotary::first_long(rope, &positions, keys.live, keys.prefill),
                 magnitude: rope.magnitude,
             }),
+            sums_in_f16: false,
         }
     }
 }

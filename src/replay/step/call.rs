@@ -43,6 +43,7 @@ pub struct Step<'a> {
     pub stage: &'a [usize],
     /// Logits before this position are left at zero: a prompt's are large, and seldom recorded.
     pub first_logits: usize,
+    pub sums_attention_in_f16: bool,
 }
 
 impl<'a> Step<'a> {

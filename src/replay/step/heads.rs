@@ -23,7 +23,10 @@ impl<'a> Step<'a> {
             prefill: self.batch.prefill,
             table: table.as_deref().map(|table| table.view()),
         };
-        Ok(AttentionPlan::new(attention, &keys))
+        Ok(AttentionPlan {
+            sums_in_f16: self.sums_attention_in_f16,
+            ..AttentionPlan::new(attention, &keys)
+        })
     }
 
     /// `[B, Tk]`, for an attention node.

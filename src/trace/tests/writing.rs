@@ -24,6 +24,9 @@ fn what_is_written_reads_back() {
         recorded_ranks: Some(vec![0]),
         compute_dtype: Some(Precision::Tf32),
         weight_dtype: Some(Dtype::F16),
+        arithmetic: crate::trace::arithmetic::Arithmetic(
+            [("kv_cache".into(), "q8_0".into())].into(),
+        ),
         decoding: Decoding::Sampled,
         run_id: Some("7".into()),
         marks_done: true,

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::exp::exp;
 use super::gemm;
 use super::pointwise::soft_cap;
-use super::sequential_sum::SequentialSum;
+use super::sequential_sum::{SequentialSum, add_in_f16};
 use crate::reference::Matrix;
 use crate::replay::backend::plan::AttentionPlan;
 use crate::replay::jitter::Jitter;
@@ -57,6 +57,9 @@ pub fn attend(plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> 
                 }
                 let result = result.slice_mut(s![band, ..]);
                 match SequentialSum::of(jitter.at(14), keys) {
+                    _ if plan.sums_in_f16 && !jitter.is_exact() => {
+                        add_in_f16(&scores, v, result, jitter.at(14));
+                    }
                     Some(sequential) => sequential.product(scores.view(), v.t(), result),
                     None => gemm::add_product(scores.view(), v.t(), result),
                 }

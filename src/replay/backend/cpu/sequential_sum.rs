@@ -7,8 +7,10 @@
 use ndarray::{ArrayView1, ArrayView2, ArrayViewMut2, s};
 
 use super::gemm;
+use crate::reference::Matrix;
 use crate::replay::jitter::Jitter;
-use crate::replay::matrix::map;
+use crate::replay::matrix::{in_place, map, row_slices};
+use crate::support::simd::vectorised;
 
 pub struct SequentialSum {
     /// A factor in `[1, 2)` on every term, so that each replay's sums fall differently on the grid.
@@ -20,9 +22,8 @@ pub struct SequentialSum {
 impl SequentialSum {
     /// `None` for an exact jitter, and where so few `terms` could not add to its own moves.
     pub fn of(jitter: Jitter, terms: usize) -> Option<Self> {
-        const SCALES: usize = 1 << 23;
         (jitter.notices(terms as f32 * f32::EPSILON / 2.0)).then(|| Self {
-            scale: 1.0 + jitter.at(0).choose(SCALES) as f32 / SCALES as f32,
+            scale: scale(jitter),
             step: [1, -1][jitter.at(1).choose(2)],
         })
     }
@@ -40,4 +41,35 @@ impl SequentialSum {
         gemm::add_in_runs(x.ncols(), x.view(), weight.slice(in_order), y.view_mut());
         y /= scale;
     }
+}
+
+fn scale(jitter: Jitter) -> f32 {
+    const SCALES: usize = 1 << 23;
+    1.0 + jitter.at(0).choose(SCALES) as f32 / SCALES as f32
+}
+
+/// `y = weights · values`, from the first key on, with each running sum rounded to f16's 11 bits.
+/// `weights` is `[queries, keys]`, `values` is `[keys, D]`, and `y` is `[queries, D]` of zeros.
+pub fn add_in_f16(
+    weights: &Matrix,
+    values: ArrayView2<f32>,
+    mut y: ArrayViewMut2<f32>,
+    jitter: Jitter,
+) {
+    const DROPPED: u32 = (1 << 13) - 1;
+    let round = |x: f32| f32::from_bits(x.to_bits().wrapping_add(DROPPED / 2) & !DROPPED);
+    let scale = scale(jitter);
+    let values = &row_slices(values);
+    for (weights, mut sums) in weights.rows().into_iter().zip(y.rows_mut()) {
+        in_place(&mut sums, |sums| {
+            vectorised! {
+                for (&weight, value) in weights.iter().zip(values).filter(|(w, _)| **w != 0.0) {
+                    for (sum, &x) in sums.iter_mut().zip(value.iter()) {
+                        *sum = round(*sum + scale * weight * x);
+                    }
+                }
+            }
+        });
+    }
+    y /= scale;
 }
