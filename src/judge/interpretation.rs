@@ -12,9 +12,12 @@ use super::variations::{formats, uneven_split};
 use super::walk::Walk;
 use crate::model::{Config, Model, Reading};
 use crate::outcome::Status;
-use crate::reference::{self, Batch, Graph};
+use crate::reference::{self, Batch, Graph, NodeId};
 use crate::replay::resources;
 use crate::trace::Trace;
+
+/// A hybrid model may have its first attention this far in.
+const EARLY_BLOCKS: usize = 8;
 
 /// What is judged.
 pub struct Subject<'a> {
@@ -115,8 +118,11 @@ impl<'a> Subject<'a> {
             .filter(|reading| !current.config.readings.contains(reading))
             .filter(|&reading| match reading {
                 Reading::WindowCountsPadding => self.batch.sequences[0].has_gap(),
-                Reading::PositionsCountPadding => {
-                    self.batch.sequences[0].live.iter().any(|live| !live)
+                // Other positions would have shown by the end of the first blocks.
+                Reading::OwnPositions => {
+                    let is_early =
+                        |&start: &NodeId| context.graph.section(start).block < Some(EARLY_BLOCKS);
+                    wrong.stretch.starts.iter().all(is_early)
                 }
                 _ => true,
             });

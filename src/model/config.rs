@@ -58,7 +58,7 @@ pub enum Reading {
     Window,
     WindowCountsPadding,
     StoredHead,
-    PositionsCountPadding,
+    OwnPositions,
 }
 
 impl Config {

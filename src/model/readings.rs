@@ -12,7 +12,7 @@ impl Reading {
         Self::Window,
         Self::WindowCountsPadding,
         Self::StoredHead,
-        Self::PositionsCountPadding,
+        Self::OwnPositions,
     ];
 
     /// The config that an engine which reads the files this way computes, if that is another one.
@@ -31,8 +31,8 @@ impl Reading {
             read.head.weight = STORED_HEAD;
         }
         // The native families' positions are relative, so that an offset changes nothing.
-        let differs = read != *config
-            || (self == Self::PositionsCountPadding && config.transformers.is_some());
+        let differs =
+            read != *config || (self == Self::OwnPositions && config.transformers.is_some());
         read.readings.push(self);
         differs.then_some(read)
     }
@@ -73,8 +73,8 @@ impl Reading {
             Self::WindowCountsPadding => {
                 "The engine's sliding window counts the padding between a row's tokens, as transformers' masks do. Padding on the left avoids that."
             }
-            Self::PositionsCountPadding => {
-                "The engine's positions count the padding before a row's tokens, as a forward pass of transformers without position_ids does. generate does not count it."
+            Self::OwnPositions => {
+                "The engine's positions are those of a forward pass of transformers without position_ids, which may count the padding before a row's tokens. generate gives it others."
             }
             Self::StoredHead => {
                 "The config ties the head to the embedding, and the engine uses the files' own lm_head.weight, as transformers 5 does."

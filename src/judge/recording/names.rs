@@ -55,9 +55,15 @@ impl<'a> Names<'a> {
         let known = graph.by_name();
         for name in &self.unknown {
             let bare = self.prefix.and_then(|prefix| prefix.undo(name));
+            let bare = bare.as_deref().unwrap_or(name);
+            let first = in_first_block(bare).and_then(|first| known.get(first.as_str()).copied());
+            // Blocks may differ, so a name that the first one has can be unknown in another.
+            let is_beyond = |first: NodeId| {
+                let place = (graph.section(first).stack, block(bare));
+                (graph.sections.iter()).all(|section| (section.stack, section.block) != place)
+            };
             ensure!(
-                !in_first_block(bare.as_deref().unwrap_or(name))
-                    .is_some_and(|first| known.contains_key(first.as_str())),
+                !first.is_some_and(is_beyond),
                 "the trace holds {name}, a block that this model does not have, so {OTHER_MODEL}"
             );
         }

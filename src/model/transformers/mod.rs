@@ -35,7 +35,8 @@ pub struct Transformers {
 pub struct Pass {
     /// For each stack, its rows of tokens. One at padding is given as -1 less its id.
     pub tokens: Vec<Vec<Vec<i64>>>,
-    pub counts_padding: bool,
+    /// The model is given no `position_ids`.
+    pub own_positions: bool,
     /// The format that the model is loaded in, which tells what transformers keeps in f32.
     pub compute: Dtype,
     pub weights: Dtype,

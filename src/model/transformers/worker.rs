@@ -56,8 +56,10 @@ impl Worker {
         let source = python::unpack(PACKAGE)?;
         let mut command = Command::new(&python);
         command.arg(source.path().join(PACKAGE).join("__main__.py"));
-        // Kernels from the hub are code too. Its threads would spin while ours compute.
+        // Kernels from the hub are remote code too.
         command.env("USE_HUB_KERNELS", "0");
+        command.env("NVIDIA_TF32_OVERRIDE", "0");
+        // Its threads would spin while ours compute.
         command.env("OMP_WAIT_POLICY", "PASSIVE");
         command.envs((!opening.trust_remote_code).then_some(("HF_HUB_OFFLINE", "1")));
         let echo = env::var_os(LOG_VARIABLE).map_or(Echo::Off, |_| Echo::On);

@@ -20,7 +20,7 @@ pub fn pass(graph: &Graph, batch: &Batch, [compute, weights]: [Dtype; 2]) -> Pas
     };
     Pass {
         tokens: batch.sequences.iter().map(rows).collect(),
-        counts_padding: graph.readings.contains(&Reading::PositionsCountPadding),
+        own_positions: graph.readings.contains(&Reading::OwnPositions),
         compute,
         weights,
     }

@@ -37,6 +37,8 @@ class Rounding(Enum):
     NONE = auto()
     # In f32, from the positions and the config alone.
     TABLE = auto()
+    # The same in the run's format, as a mask or a table of cosines is.
+    NARROW_TABLE = auto()
     F32 = auto()
     # In the run's own format.
     RUN = auto()
@@ -93,7 +95,7 @@ class Arithmetic:
         value = self._weight(tensor) if isinstance(tensor, Deferred) else tensor.to(self.device)
         if self._jitter and tensor.dtype in NARROW_TYPES and tensor.ndim < 2:
             # Another engine may hold it in f32. A matrix's rounding is covered by its products'.
-            return self._moved(value.float(), self._jitter.unit, 0.0)
+            return self._moved_table(value.float(), self._jitter.unit)
         return value
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any], rounding: Rounding) -> Any:
@@ -102,7 +104,8 @@ class Arithmetic:
         if not (func.is_view or name_of(func) == "embedding"):
             args = [_widened(x) for x in args]
         kwargs = {key: _widened(x) for key, x in kwargs.items()}
-        if _takes_device(func):
+        # Whole numbers go to the host when a model asks, as `tolist` does.
+        if _takes_device(func) and (name_of(func) not in CASTS or args[0].is_floating_point()):
             kwargs["device"] = self.device
         # Values that come from difftest do not have the strides that they had on the tape.
         result = (torch.reshape if func in VIEWS_OF_A_SHAPE else func)(*args, **kwargs)
@@ -113,8 +116,8 @@ class Arithmetic:
         return result
 
     def _round(self, x: Tensor, name: str, args: Any, rounding: Rounding, jitter: Jitter) -> None:
-        if rounding is Rounding.TABLE:
-            x.copy_(self._moved(x, TABLE_UNIT, 0.0))
+        if rounding in (Rounding.TABLE, Rounding.NARROW_TABLE):
+            x.copy_(self._moved_table(x, TABLE_UNIT if rounding is Rounding.TABLE else jitter.unit))
         elif rounding is Rounding.F32:
             # Beside a 16-bit format's errors this one does not show.
             if jitter.unit <= F32_UNIT:
@@ -140,6 +143,10 @@ class Arithmetic:
         # As a factor, so that a mask's infinities stay infinite.
         moved = x * phase.mul(unit).add_(1)
         return moved.add_(phase, alpha=floor) if floor else moved
+
+    def _moved_table(self, x: Tensor, unit: float) -> Tensor:
+        """The ones of a mask are exact in every format, and `1e4 · (1 - mask)` relies on that."""
+        return torch.where(x.abs() == 1, x, self._moved(x, unit, 0.0))
 
     def _moved_sums(self, sums: Tensor, jitter: Jitter) -> Tensor:
         """Of dot products `[rows, outputs]` that are cut in 8, and added in the narrow format.

@@ -25,8 +25,8 @@ class Tokens:
 
     ids: list[Tensor]
     live: list[Tensor]
-    # A token's position counts the padding before it, as in a forward pass with no position_ids.
-    counts_padding: bool = False
+    # The model is given no position_ids. Otherwise it gets those of `generate`.
+    own_positions: bool = False
 
 
 class Checkpoint:
@@ -60,6 +60,8 @@ class Checkpoint:
             if remote and named
             else _class_of(self.config)
         )
+        if self.kind.config_class is self.config.sub_configs.get("text_config", False):
+            self.config = self.config.text_config
         self._files = [Path(folder, file) for file in files]
 
     def changed(self, change: str) -> Any:
@@ -119,14 +121,12 @@ class Model:
 
     def logits(self, tokens: Tokens, keep: int = 0) -> Tensor:
         """`[B, T, vocabulary]`, or with `keep` perhaps only that many of the last positions."""
-        accepted = inspect.signature(self.module.forward).parameters
+        accepted = inspect.signature(type(self.module).forward).parameters
         given: dict[str, Any] = {"use_cache": False, "return_dict": True}
         for prefix, ids, live in zip(("", "decoder_"), tokens.ids, tokens.live, strict=False):
             given |= {f"{prefix}input_ids": ids, f"{prefix}attention_mask": live.long()}
-        live = tokens.live[0]
-        is_shifted = bool((live[:, 1:] & ~live[:, :-1]).any()) and not tokens.counts_padding
-        if is_shifted and "position_ids" in accepted and not self.has_encoder:
-            given["position_ids"] = (live.long().cumsum(1) - 1).clamp(min=0)
+        if "position_ids" in accepted and not (self.has_encoder or tokens.own_positions):
+            given["position_ids"] = (tokens.live[0].long().cumsum(1) - 1).clamp(min=0)
         if keep and "logits_to_keep" in accepted:
             given["logits_to_keep"] = keep
         logits: Tensor = self.module(**given).logits

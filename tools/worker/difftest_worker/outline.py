@@ -208,6 +208,8 @@ def _is_reshape(op: Operation) -> bool:
     if not isinstance(source, Value | Tensor) or not op.results or not op.results[0]:
         return False
     made = op.results[0]
+    if op.name in ("mul", "div"):
+        return source.dtype == made.dtype and isinstance(op.args[1], int | float) and op.args[1] == 1
     if op.name in WINDOWS:
         return source.shape == made.shape
     return op.name in RESHAPES and source.dtype.is_floating_point == made.dtype.is_floating_point

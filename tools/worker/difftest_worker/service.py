@@ -158,15 +158,15 @@ class Service:
 
 
 def _hashable(run: dict[str, Any]) -> tuple[Any, bool]:
-    return tuple(tuple(map(tuple, rows)) for rows in run["tokens"]), run["counts_padding"]
+    return tuple(tuple(map(tuple, rows)) for rows in run["tokens"]), run["own_positions"]
 
 
-def _tokens(stacks: Any, counts_padding: bool) -> Tokens:
+def _tokens(stacks: Any, own_positions: bool) -> Tokens:
     """In `stacks`, a token at padding is given as -1 less its id."""
     # A decoder that did not run is fed one token, since the model would not run without.
     given = [torch.tensor([row or (0,) for row in rows]) for rows in stacks]
     ids = [torch.where(x < 0, -1 - x, x) for x in given]
-    return Tokens(ids, [x >= 0 for x in given], counts_padding)
+    return Tokens(ids, [x >= 0 for x in given], own_positions)
 
 
 def _matrix_shape(weight: Tensor) -> tuple[int, int]:

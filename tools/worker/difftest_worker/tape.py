@@ -119,6 +119,9 @@ class Recorder(TorchDispatchMode):
         return self.run(func, args, kwargs or {})
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func._schema.is_mutable and isinstance(args[0], Deferred):
+            # A model that rescales its weights on its first pass, as RWKV does.
+            return func(*args, **kwargs)
         given, options = tree_map_only(Deferred, stand_in, (args, kwargs))
         result = multiply_quickly(func, given)
         if result is None:
@@ -170,12 +173,13 @@ def _rounding(func: Any, operands: list[Tensor], result: Any, is_activation: boo
     if not isinstance(first, Tensor) or not first.is_floating_point():
         return Rounding.NONE
     is_narrow = first.dtype in NARROW_TYPES
+    narrow = Rounding.RUN if is_activation else Rounding.NARROW_TABLE
     if name_of(func) in CASTS:
         narrows = is_narrow and operands[-1].dtype != first.dtype
-        return Rounding.RUN if narrows and operands[-1].dtype != torch.bool else Rounding.NONE
+        return narrow if narrows else Rounding.NONE
     if not computes(func):
         return Rounding.NONE
     # An engine may run any product with a weight in its own format.
     if is_narrow or (is_activation and name_of(func) in PRODUCTS):
-        return Rounding.RUN
+        return narrow
     return Rounding.F32 if is_activation else Rounding.TABLE

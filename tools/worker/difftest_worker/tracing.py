@@ -91,6 +91,9 @@ class _Tracer(Recorder):
             self.is_paused, self._has_chosen = True, False
             output = given[0].clone() if given else forward()
             self.is_paused = False
+            # Numbers that it hands to Python would stay on the tape as they were in the rehearsal.
+            if any(isinstance(x, int | float) for x in tree_leaves(output)):
+                self.branching.add(self._scope[-2])
             self.add(Call(path, bool(given), self._has_chosen), args, kwargs, output)
         else:
             output = forward()
@@ -112,7 +115,8 @@ class _Tracer(Recorder):
             embeds = isinstance(module, nn.Embedding) and bool(args) and self._is_fed(args[0])
             if module is self._model.module.get_output_embeddings():
                 self.mark("lm_head", floats[0], "output")
-            self.mark(path, floats[0], "embedding" if embeds else "output")
+            if path != "lm_head" or self._model.module.get_output_embeddings() is None:
+                self.mark(path, floats[0], "embedding" if embeds else "output")
 
     def _is_fed(self, given: object) -> bool:
         """Whether a look-up is of the tokens, and not of their positions."""

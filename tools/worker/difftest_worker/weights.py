@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # Beyond this, only the weights of the block in use are kept.
 CACHE_BYTES = 256 << 20
 # A larger weight stays in its narrow format, and is widened a slice at a time.
-WIDENED_VALUES = 64 << 20
+WIDENED_VALUES = 4 << 20
 # Up to this size a rehearsal has a weight's true values, on which a model's code may branch.
 REHEARSED_VALUES = 1 << 12
 
