@@ -12,7 +12,7 @@ use super::{Case, Command, Prompts, value};
 use crate::support::limits;
 use crate::support::text;
 
-const KEYS: [&str; 19] = [
+const KEYS: [&str; 22] = [
     "model",
     "revision",
     "reference",
@@ -30,6 +30,9 @@ const KEYS: [&str; 19] = [
     "timeout",
     "trace",
     "command",
+    "capture_tokens",
+    "capture_mib",
+    "keep_compiled",
     "expect",
     "skip",
 ];
@@ -93,6 +96,9 @@ impl Case {
             "reference" => self.reference = Some(value::reference(name(node)?)?),
             "trace" => self.trace = Some(resolve(name(node)?, folder)),
             "command" => self.command = Some(command(node, folder)?),
+            "capture_tokens" => self.capture_tokens = Some(value::capture_tokens(name(node)?)?),
+            "capture_mib" => self.capture_mib = Some(value::mebibytes(name(node)?)?),
+            "keep_compiled" => self.keep_compiled = Some(value::switch(name(node)?)?),
             "max_new_tokens" => self.max_new_tokens = Some(value::new_tokens(name(node)?)?),
             "ignore_eos" => self.ignore_eos = Some(value::switch(name(node)?)?),
             "padding" => self.padding = Some(value::padding(name(node)?)?),

@@ -25,6 +25,8 @@ pub const DEFAULT_PROMPTS: [&str; 2] = [
     "Name a river.",
 ];
 pub const DEFAULT_NEW_TOKENS: usize = 16;
+pub const DEFAULT_CAPTURE_TOKENS: usize = 1024;
+pub const DEFAULT_CAPTURE_MIB: usize = 2048;
 pub const DEFAULT_RANKS: usize = 2;
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Whoever injects a hang wants to see it reported, not to wait ten minutes.
@@ -92,6 +94,11 @@ pub struct Case {
     pub launcher: Option<Launcher>,
     /// Another engine to run, in place of difftest's.
     pub command: Option<Command>,
+    /// The most that is recorded of it: rows times positions, and mebibytes on each rank.
+    pub capture_tokens: Option<usize>,
+    pub capture_mib: Option<usize>,
+    /// Leaves its compilation and CUDA graphs on, so that only its logits can be recorded.
+    pub keep_compiled: Option<bool>,
     /// Faults, as `--inject` spells them.
     pub inject: Vec<String>,
     /// Patterns of checkpoints that must be judged.
@@ -138,6 +145,9 @@ impl Case {
             transport: self.transport.or(base.transport),
             launcher: self.launcher.or(base.launcher),
             command: self.command.or(base.command),
+            capture_tokens: self.capture_tokens.or(base.capture_tokens),
+            capture_mib: self.capture_mib.or(base.capture_mib),
+            keep_compiled: self.keep_compiled.or(base.keep_compiled),
             inject: list(self.inject, base.inject),
             require: list(self.require, base.require),
             timeout: self.timeout.or(base.timeout),

@@ -28,7 +28,7 @@ fn reads_every_key() {
         "{model: org/name, revision: 0012, prompts: [Name a river.], max-new-tokens: 3, \
           ignore_eos: yes, padding: Right, TP: '4', dtype: BF16, device: CPU, transport: threads, \
           inject: head-order, require: [a.*, b], timeout: 1.5, trace: t, expect: diverged, \
-          skip: slow}",
+          skip: slow, capture_tokens: 64, capture-mib: 8, keep_compiled: on}",
     );
     let expected = Case {
         reference: None,
@@ -50,6 +50,9 @@ fn reads_every_key() {
         save_trace: None,
         launcher: None,
         command: None,
+        capture_tokens: Some(64),
+        capture_mib: Some(8),
+        keep_compiled: Some(true),
         expect: Some(Verdict::Diverged),
         skip: Some("slow".into()),
     };

@@ -20,6 +20,15 @@ pub fn new_tokens(text: &str) -> Result<usize> {
     count(text, limits::POSITIONS)
 }
 
+/// One prompt may take them all.
+pub fn capture_tokens(text: &str) -> Result<usize> {
+    count(text, limits::POSITIONS)
+}
+
+pub fn mebibytes(text: &str) -> Result<usize> {
+    count(text, 1 << 20)
+}
+
 pub fn count(text: &str, limit: usize) -> Result<usize> {
     whole(text)
         .filter(|count| (1..=limit).contains(count))

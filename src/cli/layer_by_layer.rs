@@ -17,6 +17,7 @@ use crate::reproducer;
 use crate::support::dtype::Precision;
 
 const ENGINE: &str = "Running difftest's engine";
+const RECORDING: &str = "Recording COMMAND";
 const JUDGING: &str = "Judging";
 
 const AFTER_HELP: &str = "\
@@ -41,7 +42,8 @@ pub struct Arguments {
     /// A YAML file of these settings; flags win over it
     #[arg(value_name = "CASE.yaml")]
     case: Option<PathBuf>,
-    /// Another engine to run; it writes its trace into $DIFFTEST_TRACE_DIR
+    /// Another engine to run: a transformers or vLLM script as it is, `vllm serve`, or any that
+    /// writes its trace into $DIFFTEST_TRACE_DIR
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
     /// A hub id, a folder or seeded:NAME [default: seeded:small, or the trace's]
@@ -61,7 +63,7 @@ pub struct Arguments {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     ignore_eos: Option<bool>,
 
-    /// A prompt; repeat it for a padded batch [default: two prompts]
+    /// A prompt, for `vllm serve` too; repeat it for a padded batch [default: two prompts]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = ENGINE)]
     prompt: Vec<String>,
     /// A prompt as token ids, such as 1,2,3; repeatable
@@ -96,6 +98,16 @@ pub struct Arguments {
     /// Keep the trace in this folder: a new one, or one that an earlier run filled
     #[arg(long, value_name = "DIR", help_heading = ENGINE)]
     save_trace: Option<PathBuf>,
+    /// The most tokens to record, over all prompts and with padding [default: 1024]
+    #[arg(long, value_name = "N", value_parser = value::capture_tokens, help_heading = RECORDING)]
+    capture_tokens: Option<usize>,
+    /// The most mebibytes to record on each rank [default: 2048]
+    #[arg(long, value_name = "N", value_parser = value::mebibytes, help_heading = RECORDING)]
+    capture_mib: Option<usize>,
+    /// Leave vLLM's compilation and CUDA graphs on, and record the logits alone
+    #[arg(long, value_name = "BOOL", value_parser = value::switch, help_heading = RECORDING)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    keep_compiled: Option<bool>,
     /// Judge this recorded trace in place of running the engine
     #[arg(long, value_name = "DIR", help_heading = JUDGING)]
     trace: Vec<PathBuf>,
@@ -155,6 +167,9 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
                 words,
                 folder: None,
             }),
+        capture_tokens: arguments.capture_tokens,
+        capture_mib: arguments.capture_mib,
+        keep_compiled: arguments.keep_compiled,
         inject: arguments.inject,
         require: arguments.require,
         timeout: arguments.timeout,

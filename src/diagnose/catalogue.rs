@@ -13,6 +13,7 @@ use crate::judge::{Assessment, ReplayContext};
 pub fn catalogue(context: &ReplayContext, assessment: &Assessment) -> Result<Bugs> {
     let fixed = [
         attention::all(context),
+        super::bugs::gate_up::all(context, assessment)?,
         key_heads::all(),
         rotary::all(context, assessment),
         row_bias::all(context.ranks()),

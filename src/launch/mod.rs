@@ -27,5 +27,5 @@ pub use rank_group::{Failure, Outcome, RankGroup};
 pub use rank_wrapper::{own_rank, wrap_rank};
 pub use reporter::Reporter;
 pub use status::{Status, check_file_size_limit};
-pub use supervisor::run;
+pub use supervisor::{Ended, run};
 pub use system::{abort_without_core, disable_core_files};

@@ -132,6 +132,9 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
         transport,
         launcher,
         command: engine,
+        capture_tokens,
+        capture_mib,
+        keep_compiled,
         inject,
         require,
         timeout,
@@ -162,6 +165,11 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
         command.words(&["--ignore-eos"]);
     }
     command.flag("timeout", timeout.map(|timeout| timeout.as_secs_f64()));
+    command.flag("capture-tokens", capture_tokens);
+    command.flag("capture-mib", capture_mib);
+    if *keep_compiled == Some(true) {
+        command.words(&["--keep-compiled"]);
+    }
     command.flag("inject", inject);
     command.flag("require", require);
 

@@ -1,22 +1,24 @@
-//! Running someone else's engine, which writes its trace where it is told to.
+//! Running someone else's engine, which is recorded or writes its trace where it is told to.
 
-use std::env;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
 
+use super::attach::Attachment;
 use super::ending::Ending;
 use super::{conclude, destination, examine, model_of, options, refuse_engine_settings};
 use crate::case::{self, Case};
 use crate::diagnose::Watch;
-use crate::launch::{self, Echo, Failure, Status};
+use crate::launch::{self, Echo, Ended, Failure, Status};
 use crate::model::Model;
 use crate::outcome::{Report, Run};
 use crate::support::dtype::Precision;
+use crate::trace::Trace;
 
 /// Tells the command where its trace goes.
 const TRACE_VARIABLE: &str = "DIFFTEST_TRACE_DIR";
@@ -33,8 +35,10 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
     let child = prepare(command)?;
 
     let destination = destination(case)?;
+    let folder = std::path::absolute(destination.path())?;
+    let attachment = Attachment::new(case, &folder)?;
     let timeout = case.timeout.unwrap_or(case::DEFAULT_TIMEOUT);
-    let ending = run(child, destination.path(), timeout)?;
+    let (ending, failed_conversion) = run(child, &folder, &attachment, timeout)?;
     let known = Run {
         model: case
             .model
@@ -52,24 +56,45 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
         reference: Default::default(),
         python: None,
     };
-    conclude(destination.path(), ending, known.clone(), |trace| {
-        if trace.is_empty() {
-            let doubt = format!(
-                "The command left no tensors: have it write its trace into the folder that {TRACE_VARIABLE} names."
-            );
-            let world_size = trace.world_size;
-            return Ok(Report::unjudged(
-                Run {
-                    world_size,
-                    ..known
-                },
-                doubt,
-            ));
+    let mut report = match failed_conversion {
+        Some(error) => {
+            let error = error.context("the recording could not be made into a trace");
+            match ending {
+                Some(ending) => ending.report(Err(error), None, known),
+                None => Report::unjudged(known, format!("Nothing was judged: {error:#}.")),
+            }
         }
-        let model = model_of(case, trace, None)?;
-        let report = examine(&model, trace, options(case), watch);
-        report.context("cannot judge the command's trace (--save-trace keeps it)")
-    })
+        None => conclude(destination.path(), ending, known.clone(), |trace| {
+            if trace.is_empty() {
+                return Ok(nothing_recorded(known, trace, &attachment));
+            }
+            let model = model_of(case, trace, attachment.interpreter())?;
+            let report = examine(&model, trace, options(case), watch);
+            report.context("cannot judge the command's trace (--save-trace keeps it)")
+        })?,
+    };
+    let unused = (case.prompts.is_some() && !attachment.has_served()).then(|| {
+        "The prompts were not sent: only `vllm serve` takes them from difftest.".to_owned()
+    });
+    for note in attachment.changes().into_iter().chain(unused) {
+        if !report.notes.contains(&note) {
+            report.notes.push(note);
+        }
+    }
+    Ok(report)
+}
+
+fn nothing_recorded(mut run: Run, trace: &Trace, attachment: &Attachment) -> Report {
+    run.world_size = trace.world_size;
+    let doubt = format!(
+        "The command left no tensors. difftest records transformers and vLLM by itself; have any other engine write its trace into the folder that {TRACE_VARIABLE} names."
+    );
+    let mut report = Report::unjudged(run, doubt);
+    match &trace.metadata.doubts[..] {
+        [] => report.doubts.extend(attachment.why_nothing()),
+        own => report.doubts.extend_from_slice(own),
+    }
+    report
 }
 
 const REMEDY: &str =
@@ -101,23 +126,41 @@ fn prepare(command: &case::Command) -> Result<Command> {
     Ok(child)
 }
 
-/// Fails only if it cannot be started, or has no room to write.
-fn run(mut child: Command, trace: &Path, timeout: Duration) -> Result<Option<Ending>> {
-    let trace = std::path::absolute(trace)?;
+/// How the command ended, if badly, and why what was recorded of it did not become a trace. Fails
+/// only if it cannot be started, or has no room to write.
+fn run(
+    mut child: Command,
+    trace: &Path,
+    attachment: &Attachment,
+    timeout: Duration,
+) -> Result<(Option<Ending>, Option<anyhow::Error>)> {
     // Each `RandomState` has keys of its own, which come from the system's randomness.
     let [high, low] = [0, 1].map(|half: u8| RandomState::new().hash_one(half));
     let id = format!("{high:016x}{low:016x}");
     let variables = [
         (TRACE_VARIABLE, trace.as_ref()),
         (RUN_VARIABLE, id.as_ref()),
+        ("PYTHONPATH", attachment.python_path.as_ref()),
     ];
     let _exports = launch::export(&mut child, &variables)?;
     let start = Instant::now();
-    let ended = launch::run(child, Echo::On, || start.elapsed() > timeout);
+    let is_over = || start.elapsed() > timeout || attachment.has_served();
+    let ended = launch::run(child, Echo::On, is_over);
     let ended = ended.map_err(|error| anyhow!("{error:#}. {REMEDY}"))?;
-    if ended.status == Some(Status::SUCCESS) {
-        return Ok(None);
-    }
+    let ending = match ended.status {
+        Some(Status::SUCCESS) => None,
+        None if attachment.has_served() => None,
+        _ => Some(bad_ending(ended, timeout)?),
+    };
+    // A trace that the command wrote by itself stands.
+    let finished = match fs::read_dir(trace).is_ok_and(|mut files| files.next().is_none()) {
+        true => attachment.finish(&variables, ending.is_none(), timeout),
+        false => Ok(()),
+    };
+    Ok((ending, finished.err()))
+}
+
+fn bad_ending(ended: Ended, timeout: Duration) -> Result<Ending> {
     let blamed = ended.status.and(launch::first_failed_rank(&ended.stderr));
     let failure = Failure {
         ranks: Vec::from_iter(blamed.map(|(rank, _)| rank)),
@@ -127,9 +170,9 @@ fn run(mut child: Command, trace: &Path, timeout: Duration) -> Result<Option<End
             .unwrap_or(ended.stderr),
     };
     launch::check_file_size_limit(failure.status, &failure.stderr)?;
-    Ok(Some(Ending {
+    Ok(Ending {
         failure,
         timeout,
         reached: None,
-    }))
+    })
 }

@@ -1,5 +1,6 @@
 //! From a case to its report: run an engine, or take a recorded trace, and judge it.
 
+mod attach;
 mod builtin;
 mod command;
 mod ending;
@@ -26,6 +27,18 @@ use ending::Ending;
 pub use sweep::sweep;
 
 pub fn run(case: &Case, watch: &mut Watch) -> Result<Report> {
+    let capture_settings = [
+        ("--capture-tokens", case.capture_tokens.is_some()),
+        ("--capture-mib", case.capture_mib.is_some()),
+        ("--keep-compiled", case.keep_compiled == Some(true)),
+    ];
+    for (flag, is_set) in capture_settings {
+        ensure!(
+            !is_set || case.command.is_some(),
+            "{flag} says how to record COMMAND, and there is none: put one after --, or leave the \
+             setting out"
+        );
+    }
     match (&case.trace, &case.command) {
         (Some(_), Some(_)) => bail!(
             "--trace gives a recorded run, and COMMAND makes a new one: leave one of them out of \
@@ -39,6 +52,8 @@ pub fn run(case: &Case, watch: &mut Watch) -> Result<Report> {
 
 fn judge_recorded(case: &Case, folder: &Path, watch: &mut Watch) -> Result<Report> {
     let run_settings = [
+        ("--prompt", matches!(case.prompts, Some(Prompts::Texts(_)))),
+        ("--input-ids", case.prompts.is_some()),
         ("--timeout", case.timeout.is_some()),
         ("--save-trace", case.save_trace.is_some()),
     ];
@@ -58,8 +73,6 @@ fn refuse_engine_settings(case: &Case, more: &[(&str, bool)], when: &str) -> Res
     let settings = [
         ("--inject", !case.inject.is_empty()),
         ("--tp", case.tp.is_some()),
-        ("--prompt", matches!(case.prompts, Some(Prompts::Texts(_)))),
-        ("--input-ids", case.prompts.is_some()),
         ("--padding", case.padding.is_some()),
         ("--device", case.device.is_some()),
         ("--transport", case.transport.is_some()),

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::arithmetic::Arithmetic;
 use super::stored::number;
@@ -56,12 +56,15 @@ pub struct Metadata {
     pub run_id: Option<String>,
     /// The writer marks each rank that finishes, so one without the mark did not.
     pub marks_done: bool,
+    /// Why the writer holds that the run must not pass, such as that it had to stop recording.
+    pub doubts: Vec<String>,
 }
 
 impl Metadata {
     /// The strings of a safetensors header of `rank`.
     pub fn header(&self, rank: usize) -> HashMap<String, String> {
         let ranks = self.recorded_ranks.as_ref();
+        let doubts = Some(&self.doubts).filter(|doubts| !doubts.is_empty());
         [
             ("difftest_trace", Some(VERSION.to_string())),
             ("rank", Some(rank.to_string())),
@@ -74,6 +77,7 @@ impl Metadata {
             ("weight_dtype", self.weight_dtype.map(|d| d.to_string())),
             ("run_id", self.run_id.clone()),
             ("marks_done", self.marks_done.then(|| true.to_string())),
+            ("doubts", doubts.map(|doubts| json!(doubts).to_string())),
             ("decoding", Some(self.decoding.name().to_owned())),
         ]
         .into_iter()
@@ -188,12 +192,11 @@ impl Collector {
                 return Ok(Said::Own);
             }
             "notes" => {
-                let notes = serde_json::from_str(text).unwrap_or_else(|_| vec![text.to_owned()]);
-                for note in notes {
-                    if self.notes.len() < MOST_NOTES && !self.notes.contains(&note) {
-                        self.notes.push(note);
-                    }
-                }
+                add_sentences(&mut self.notes, text);
+                return Ok(Said::Own);
+            }
+            "doubts" => {
+                add_sentences(&mut metadata.doubts, text);
                 return Ok(Said::Own);
             }
             "model" => metadata.model.insert(text.to_owned()).clone(),
@@ -266,6 +269,15 @@ enum Said {
     /// Something that may differ from file to file.
     Own,
     Nothing,
+}
+
+/// `text` is one sentence, or a JSON list of them.
+fn add_sentences(kept: &mut Vec<String>, text: &str) {
+    for sentence in serde_json::from_str(text).unwrap_or_else(|_| vec![text.to_owned()]) {
+        if kept.len() < MOST_NOTES && !kept.contains(&sentence) {
+            kept.push(sentence);
+        }
+    }
 }
 
 fn count(text: &str) -> Result<usize> {

@@ -6,6 +6,7 @@
 pub mod attention;
 mod bug;
 pub mod cuts;
+pub mod gate_up;
 pub mod key_heads;
 pub mod local;
 pub mod mixture;

@@ -10,7 +10,7 @@ use crate::trace::Trace;
 
 /// `writers` are the ranks that were meant to write, and `absent` those of them that did not.
 pub fn of_files(trace: &Trace, writers: &[usize], absent: &[usize]) -> Vec<String> {
-    let (mut doubts, stale) = (Vec::new(), trace.ranks_of_other_runs());
+    let (mut doubts, stale) = (trace.metadata.doubts.clone(), trace.ranks_of_other_runs());
     if !stale.is_empty() {
         doubts.push(format!("Files of {} are from another run, and were left out: record into an empty folder, and see that every rank starts.", ranks(&stale)));
     }

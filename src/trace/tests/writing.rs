@@ -30,6 +30,7 @@ fn what_is_written_reads_back() {
         decoding: Decoding::Sampled,
         run_id: Some("7".into()),
         marks_done: true,
+        doubts: vec!["It stopped, \"early\".".into()],
     };
     // Larger than the reader's buffer, and not in row-major order.
     let values = Array3::from_shape_fn([9000, 3, 2], |(a, b, c)| {

@@ -39,7 +39,7 @@ def watch(model: Any, passes: Passes, writer: Writer, undo: ExitStack) -> None:
         steering = [getattr(x, "__name__", type(x).__name__) for x in processors]
         steering += ["stop_strings"] * bool(config.stop_strings)
         steering += ["stopping_criteria"] * bool(kw.get("stopping_criteria"))
-        _declare_decoding(writer, config.do_sample, steering)
+        declare_decoding(writer, config.do_sample, steering)
 
         prompt = passes.prompt
         if not model.config.is_encoder_decoder:
@@ -56,11 +56,11 @@ def watch(model: Any, passes: Passes, writer: Writer, undo: ExitStack) -> None:
     _replace(model, "generate", traced, undo)
 
 
-def _declare_decoding(writer: Writer, is_sampled: bool, steering: Sequence[str]) -> None:
+def declare_decoding(writer: Writer, is_sampled: bool, steering: Sequence[str]) -> None:
     """Only if nothing in `steering` had a say is a greedy token the largest logit."""
     if steering and not is_sampled and "decoding" not in writer.declared:
         writer.note(
-            "The chosen tokens were not checked against the logits, because generate used "
+            "The chosen tokens were not checked against the logits, because the engine used "
             f"{', '.join(steering)}. The model's generation_config.json may be what sets that."
         )
     writer.declare({"decoding": "sampled" if is_sampled else "forced" if steering else "greedy"})

@@ -4,10 +4,12 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from difftest_capture._attach import run as attached_run
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -29,6 +31,37 @@ def judge():
         return json.loads(ended.stdout)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Gives difftest's result for a command, and under `log` what that printed."""
+    binary = os.environ.get("DIFFTEST") or pytest.skip("set DIFFTEST to the difftest binary")
+    alone = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+    def run(words, *flags, **variables):
+        line = [binary, "layer-by-layer", "--format", "json", *flags, "--", *words]
+        environment = os.environ | alone | variables
+        ended = subprocess.run(line, capture_output=True, text=True, check=False, env=environment)
+        assert ended.returncode in (0, 1, 3), ended.stderr
+        return json.loads(ended.stdout) | {"log": ended.stderr}
+
+    return run
+
+
+@pytest.fixture
+def attached(tmp_path, monkeypatch):
+    """Makes this process one that difftest started, with these limits. Gives the shared folder."""
+
+    def begin(tokens=1024, mebibytes=2048):
+        settings = SimpleNamespace(tokens=tokens, mebibytes=mebibytes)
+        monkeypatch.setattr(attached_run, "FOLDER", tmp_path)
+        monkeypatch.setattr(attached_run, "settings", lambda: settings)
+        monkeypatch.setattr(attached_run, "is_recorded_by_script", lambda: False)
+        monkeypatch.setenv("DIFFTEST_RUN_ID", "this run")
+        return tmp_path
+
+    return begin
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,38 @@
+"""Bugs to plant in the workers of vLLM, each in a block of its own."""
+
+import torch
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+
+def spoil(module, change):
+    forward = module.forward
+    module.forward = lambda *args, **kwargs: change(forward(*args, **kwargs))
+
+
+class Bugs:
+    def block(self, number):
+        return self.model_runner.get_model().model.layers[number]
+
+    def no_all_reduce_after_attention(self):
+        self.block(3).self_attn.o_proj.reduce_results = False
+
+    def no_all_reduce_after_mlp(self):
+        self.block(7).mlp.down_proj.reduce_results = False
+
+    def second_all_reduce_after_mlp(self):
+        spoil(self.block(12).mlp, tensor_model_parallel_all_reduce)
+
+    def gate_and_up_swapped_on_rank_1(self):
+        def swap(output):
+            if isinstance(output, tuple):
+                return swap(output[0]), *output[1:]
+            return torch.cat(output.chunk(2, -1)[::-1], -1)
+
+        if self.rank == 1:
+            spoil(self.block(20).mlp.gate_up_proj, swap)
+
+    def all_reduce_moved_out_of_the_layer(self):
+        """No bug: the sum is only taken later."""
+        mlp = self.block(25).mlp
+        mlp.down_proj.reduce_results = False
+        spoil(mlp, tensor_model_parallel_all_reduce)
