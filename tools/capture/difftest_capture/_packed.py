@@ -6,7 +6,7 @@ the values stay in the host's memory.
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -112,8 +112,7 @@ class Requests:
 
     def write(self, writer: Writer, has_tokens: bool = True) -> None:
         """`has_tokens` is false on a pipeline's later stages, which are fed hidden states."""
-        arrivals = (self._prompts, *self._tokens.values())
-        requests = list(dict.fromkeys(request for fed in arrivals for request in fed))
+        requests = list(dict.fromkeys(chain(self._prompts, *self._tokens.values())))
         for stack, fed in self._tokens.items():
             offsets = self._offsets(stack, requests)
             rows = {request: row for row, request in enumerate(requests)}

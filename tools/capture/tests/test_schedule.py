@@ -52,7 +52,9 @@ class Engine:
         if rows:
             self.spool.add("add", "model.layers.0", tensor=torch.cat(hidden)[rows])
             if names := list(choosers.values()):
-                self.spool.add("add_last", "lm_head", names, tensor=torch.stack(logits)[[*choosers]])
+                self.spool.add(
+                    "add_last", "lm_head", names, tensor=torch.stack(logits)[[*choosers]]
+                )
             self.spool.add("chose", {name: self.texts[name][-1] for name in names})
             self.spool.add("end")
 
@@ -116,3 +118,11 @@ def test_a_worker_that_is_killed_while_it_writes(attached, judge, ended_well, ve
     result = judge(engine.finish(ended_well))
     assert result["verdict"] == verdict
     assert ("last pass was left out" in str(result["notes"])) == ended_well
+
+
+def test_a_server_that_did_not_answer_cannot_pass(attached, judge):
+    folder = attached()
+    engine = Engine(folder)
+    engine.step({"a": 10}, a=(STORY, [1, 2, 3], 0))
+    (folder / "vllm.unanswered").write_text("It answered with 500.")
+    assert judge(engine.finish())["doubts"] == ["It answered with 500."]

@@ -19,7 +19,7 @@ class Guard:
     def __init__(self) -> None:
         self.has_failed = False
         # Puts the reason in the recording, once there is one.
-        self.on_failure: Callable[[str], None] = lambda _reason: None
+        self.on_failure: Callable[[str], object] = lambda _reason: None
 
     def run(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         if not self.has_failed:
@@ -34,7 +34,7 @@ class Guard:
             return
         self.has_failed = True
         cause = str(error) if isinstance(error, CaptureError) else describe(error)
-        reason = f"The capture stopped, and the engine ran on without it: {cause.rstrip('.')}."
+        reason = f"The capture had to stop: {cause.rstrip('.')}."
         run.saw(reason)
         # If this fails too, as on a full disk, the rank's missing .done mark still bars a pass.
         with suppress(Exception):
@@ -66,7 +66,7 @@ class Guard:
         setattr(owner, name, method)
 
     def around(self, call: "EngineCall", wrapper: Callable[[], object]) -> Any:
-        """The outcome of `call`, which `wrapper` is meant to make. Only the engine's errors pass."""
+        """The outcome of `call`, which `wrapper` is meant to make. Only its own errors pass."""
         try:
             if not self.has_failed:
                 wrapper()

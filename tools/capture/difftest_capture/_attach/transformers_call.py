@@ -61,8 +61,12 @@ class Recording:
         self.writer = writer = _LimitedWriter(folder, rank, len(group))
         self._guard.on_failure = writer.doubt
         _check(model)
-        call.__signature__ = inspect.signature(call.function if method == "generate" else model.forward)
-        writer.limit(model, dict(zip(call.__signature__.parameters, call.args, strict=False)) | call.kwargs)
+        call.__signature__ = inspect.signature(
+            call.function if method == "generate" else model.forward
+        )
+        writer.limit(
+            model, dict(zip(call.__signature__.parameters, call.args, strict=False)) | call.kwargs
+        )
         if len(group) < world_size:
             writer.note(REPLICAS)
         declare_identity(writer, model, None, None)
@@ -129,7 +133,9 @@ class _LimitedWriter(Writer):
     def limit(self, model: Any, given: dict[str, Any]) -> None:
         """`given` are the arguments of the call, by name."""
         config = model.config
-        self.limits = limits = Limits(config.get_text_config(), model.dtype.itemsize, self.world_size)
+        self.limits = limits = Limits(
+            config.get_text_config(), model.dtype.itemsize, self.world_size
+        )
         ids = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
         prompt = ids.shape[-1] if isinstance(ids, Tensor) else 1
         self.positions = prompt + limits.new_tokens - 1
@@ -157,6 +163,8 @@ class _LimitedWriter(Writer):
 
 def _check(model: Any) -> None:
     _session._check_model(model, packed=False)
+    if getattr(model, "is_quantized", False):
+        raise CaptureError("the model is quantised, which is not replayed: load it unquantised")
     for module in model.modules():
         if module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable"):
             raise CaptureError("torch.compile cannot be traced: run the model uncompiled")

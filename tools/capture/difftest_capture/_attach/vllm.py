@@ -50,7 +50,7 @@ def patch_worker(module: Any) -> None:
 
 
 def _restore_stage_buffers(worker: Any) -> None:
-    """The older CPU runner makes these only as it warms up for compilation, which was turned off."""
+    """The older CPU runner makes these only in its warm-up for compilation, which is off."""
     runner, ranks = worker.model_runner, worker.vllm_config.parallel_config
     is_later_stage = worker.rank // ranks.tensor_parallel_size % ranks.pipeline_parallel_size > 0
     if is_later_stage and runner.intermediate_tensors is None and _is_made_eager():
@@ -79,7 +79,6 @@ def _begin(worker: Any, guard: Guard) -> None:
 def _check(config: Any) -> None:
     """Refuses a run that the reference would not reproduce, however healthy."""
     model = config.model_config
-    is_stored_quantised = getattr(model.hf_config, "quantization_config", None) is not None
     cache = config.cache_config.cache_dtype
     refusals = {
         "it runs a pooling model, which has no logits": model.runner_type != "generate",
@@ -89,9 +88,7 @@ def _check(config: Any) -> None:
         "it is given hf_overrides: put them in the config.json of a copy of the model": (
             model.hf_overrides
         ),
-        f"it quantises the weights to {model.quantization}: turn that off": (
-            model.quantization and not is_stored_quantised
-        ),
+        f"it is quantised with {model.quantization}, which is not replayed": model.quantization,
         f"its cache is in {cache}: leave kv_cache_dtype at auto": (
             cache != "auto" and getattr(torch, cache, None) != model.dtype
         ),
@@ -218,7 +215,9 @@ class Recorder:
         if self._rows:
             if self._chooses:
                 tokens = sampled.sampled_token_ids[:, 0].tolist()
-                self._spool.add("chose", {name: tokens[row] for row, name in self._choosers.items()})
+                self._spool.add(
+                    "chose", {name: tokens[row] for row, name in self._choosers.items()}
+                )
             self._spool.add("end")
         self._rows, self._choosers = [], {}
 

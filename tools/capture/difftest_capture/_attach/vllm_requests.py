@@ -14,7 +14,7 @@ from .limits import Limits
 
 # The sampling parameters that can make a greedy token differ from the largest logit, each with
 # the value at which it does not.
-STEERING = {
+STEERING: dict[str, object] = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "repetition_penalty": 1,

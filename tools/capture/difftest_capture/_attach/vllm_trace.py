@@ -14,6 +14,7 @@ from .. import _spool
 from .._generate import declare_decoding
 from .._packed import Requests
 from .._writer import Writer
+from . import run
 
 CUT_SHORT = "The last pass was left out, since vLLM was stopped before every rank had finished it."
 
@@ -22,12 +23,15 @@ def convert(recording: Path, trace: Path, ended_well: bool) -> None:
     spools = sorted(recording.iterdir())
     counts = [Counter(kind for kind, _ in _spool.read(x, with_tensors=False)) for x in spools]
     # Ranks must list the same tokens. What a crash left of its last pass may show the cause.
-    has_failed = not ended_well or any(count["doubt"] for count in counts)
+    unanswered = run.FOLDER / "vllm.unanswered"
+    has_failed = not ended_well or unanswered.exists() or any(count["doubt"] for count in counts)
     reached = [count["begin" if has_failed else "end"] for count in counts if count["begin"]]
     passes = min(reached, default=0)
     for path, count in zip(spools, counts, strict=True):
         if count["open"]:
             writer = _convert_rank(path, trace, passes)
+            if unanswered.exists():
+                writer.doubt(unanswered.read_text())
             if not has_failed and count["begin"] > passes:
                 writer.note(CUT_SHORT)
             if count["end"] == count["begin"] or not has_failed:
@@ -74,7 +78,7 @@ def _convert_rank(path: Path, trace: Path, passes: int) -> Writer:
 
 def _renaming(model: dict[str, Any], mixtures: list[str]) -> Callable[[str], str]:
     """vLLM names a mixture's modules after the stored weights, and transformers may not."""
-    prefixes = {}
+    prefixes: dict[str, str] = {}
     # A model that transformers cannot build keeps vLLM's names, which the judge lists as unknown.
     with suppress(Exception):
         for experts in mixtures:

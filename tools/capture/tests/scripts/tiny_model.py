@@ -1,4 +1,4 @@
-"""Saves a model with random weights that vLLM's CPU kernels take: `tiny_model.py FOLDER TYPE...`."""
+"""Saves random models of sizes that vLLM's CPU kernels take: `tiny_model.py FOLDER TYPE...`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A user's transformers script: `transformers_script.py MODEL WAY OUT`. It saves what it computed."""
+"""A user's transformers script: `transformers_script.py MODEL WAY OUT`. OUT gets its tokens."""
 
 import os
 import sys

@@ -36,3 +36,7 @@ class Bugs:
         mlp = self.block(25).mlp
         mlp.down_proj.reduce_results = False
         spoil(mlp, tensor_model_parallel_all_reduce)
+
+    def hide_what_the_capture_reads(self):
+        """No bug either: only the loading of weights needs it."""
+        del self.block(1).mlp.gate_up_proj.output_partition_sizes

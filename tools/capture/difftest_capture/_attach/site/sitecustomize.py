@@ -3,7 +3,7 @@
 Any Python may run it, however old. It then runs the `sitecustomize` that it stands in front of.
 """
 # pathlib would add milliseconds to the start of every process.
-# ruff: noqa: PTH, UP036
+# ruff: noqa: PTH100, PTH120, UP036
 
 import os
 import sys
@@ -12,7 +12,8 @@ _here = os.path.dirname(os.path.abspath(__file__))
 _package = os.path.dirname(os.path.dirname(_here))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
-if sys.version_info >= (3, 10):
+# Where one difftest runs another, the inner one comes first.
+if sys.version_info >= (3, 10) and "_difftest" not in sys.modules:
     # Last, so that a script which imports difftest_capture gets its own copy, if it has one.
     sys.path.append(os.path.dirname(_package))
     # Under another name, and without its __init__.py, which imports PyTorch.
