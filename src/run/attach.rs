@@ -10,7 +10,7 @@
 //! | `served` | a server that has answered | nothing |
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -86,7 +86,7 @@ impl Attachment {
     /// the command had.
     pub fn finish(
         &self,
-        environment: &[(&str, &std::ffi::OsStr)],
+        environment: &[(&str, &OsStr)],
         has_ended_well: bool,
         timeout: Duration,
     ) -> Result<()> {

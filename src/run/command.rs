@@ -36,9 +36,11 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
 
     let destination = destination(case)?;
     let folder = std::path::absolute(destination.path())?;
-    let attachment = Attachment::new(case, &folder)?;
+    // A command that writes its own trace needs none.
+    let attached = Attachment::new(case, &folder);
+    let attachment = attached.as_ref().ok();
     let timeout = case.timeout.unwrap_or(case::DEFAULT_TIMEOUT);
-    let (ending, failed_conversion) = run(child, &folder, &attachment, timeout)?;
+    let (ending, failed_conversion) = run(child, &folder, attachment, timeout)?;
     let known = Run {
         model: case
             .model
@@ -66,17 +68,22 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
         }
         None => conclude(destination.path(), ending, known.clone(), |trace| {
             if trace.is_empty() {
-                return Ok(nothing_recorded(known, trace, &attachment));
+                return Ok(nothing_recorded(known, trace, &attached));
             }
-            let model = model_of(case, trace, attachment.interpreter())?;
+            let model = model_of(case, trace, attachment.and_then(Attachment::interpreter))?;
             let report = examine(&model, trace, options(case), watch);
             report.context("cannot judge the command's trace (--save-trace keeps it)")
         })?,
     };
-    let unused = (case.prompts.is_some() && !attachment.has_served()).then(|| {
-        "The prompts were not sent: only `vllm serve` takes them from difftest.".to_owned()
-    });
-    for note in attachment.changes().into_iter().chain(unused) {
+    let unused =
+        (case.prompts.is_some() && !attachment.is_some_and(Attachment::has_served)).then(|| {
+            "The prompts were not sent: only `vllm serve` takes them from difftest.".to_owned()
+        });
+    for note in attachment
+        .into_iter()
+        .flat_map(Attachment::changes)
+        .chain(unused)
+    {
         if !report.notes.contains(&note) {
             report.notes.push(note);
         }
@@ -84,16 +91,19 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
     Ok(report)
 }
 
-fn nothing_recorded(mut run: Run, trace: &Trace, attachment: &Attachment) -> Report {
+fn nothing_recorded(mut run: Run, trace: &Trace, attached: &Result<Attachment>) -> Report {
     run.world_size = trace.world_size;
     let doubt = format!(
         "The command left no tensors. difftest records transformers and vLLM by itself; have any other engine write its trace into the folder that {TRACE_VARIABLE} names."
     );
     let mut report = Report::unjudged(run, doubt);
-    match &trace.metadata.doubts[..] {
-        [] => report.doubts.extend(attachment.why_nothing()),
-        own => report.doubts.extend_from_slice(own),
-    }
+    report
+        .doubts
+        .extend(match (&trace.metadata.doubts[..], attached) {
+            ([], Ok(attachment)) => attachment.why_nothing(),
+            ([], Err(error)) => vec![format!("The capture could not be attached: {error:#}.")],
+            (own, _) => own.to_vec(),
+        });
     report
 }
 
@@ -131,33 +141,33 @@ fn prepare(command: &case::Command) -> Result<Command> {
 fn run(
     mut child: Command,
     trace: &Path,
-    attachment: &Attachment,
+    attachment: Option<&Attachment>,
     timeout: Duration,
 ) -> Result<(Option<Ending>, Option<anyhow::Error>)> {
     // Each `RandomState` has keys of its own, which come from the system's randomness.
     let [high, low] = [0, 1].map(|half: u8| RandomState::new().hash_one(half));
     let id = format!("{high:016x}{low:016x}");
-    let variables = [
+    let mut variables = vec![
         (TRACE_VARIABLE, trace.as_ref()),
         (RUN_VARIABLE, id.as_ref()),
-        ("PYTHONPATH", attachment.python_path.as_ref()),
     ];
+    variables.extend(attachment.map(|own| ("PYTHONPATH", own.python_path.as_os_str())));
+    let has_served = || attachment.is_some_and(Attachment::has_served);
     let _exports = launch::export(&mut child, &variables)?;
     let start = Instant::now();
-    let is_over = || start.elapsed() > timeout || attachment.has_served();
+    let is_over = || start.elapsed() > timeout || has_served();
     let ended = launch::run(child, Echo::On, is_over);
     let ended = ended.map_err(|error| anyhow!("{error:#}. {REMEDY}"))?;
     let ending = match ended.status {
         Some(Status::SUCCESS) => None,
-        None if attachment.has_served() => None,
+        None if has_served() => None,
         _ => Some(bad_ending(ended, timeout)?),
     };
     // A trace that the command wrote by itself stands.
-    let finished = match fs::read_dir(trace).is_ok_and(|mut files| files.next().is_none()) {
-        true => attachment.finish(&variables, ending.is_none(), timeout),
-        false => Ok(()),
-    };
-    Ok((ending, finished.err()))
+    let is_empty = fs::read_dir(trace).is_ok_and(|mut files| files.next().is_none());
+    let failed = (attachment.filter(|_| is_empty))
+        .and_then(|own| own.finish(&variables, ending.is_none(), timeout).err());
+    Ok((ending, failed))
 }
 
 fn bad_ending(ended: Ended, timeout: Duration) -> Result<Ending> {
