@@ -40,7 +40,7 @@ def _try(options: argparse.Namespace, name: str, difftest: Difftest, work: Path)
     if options.suite == "mixtures":
         return mixtures.try_run(name, difftest, work)
     if options.suite == "real":
-        return {"name": name} | survey.try_model(tiny.load(name), difftest, work, True, name)
+        return {"name": name} | survey.try_model(tiny.load(name), difftest, work, survey.WAYS, name)
     return survey.try_type(name, difftest, work, options.generate)
 
 

@@ -59,7 +59,11 @@ def is_located(report: Report, trace: Path, module: str) -> bool:
     """
     tensors = runs.read(trace)
     judged = {checkpoint["name"] for checkpoint in report["checkpoints"]}
-    names = {name for name, value in tensors.items() if torch.equal(value, tensors[module])}
+    planted, is_token = tensors[module], tensors["attention_mask"].bool()
+    # Values at padded positions are not judged, and a model may set them to zero on the way.
+    at = is_token if planted.shape[:2] == is_token.shape else ...
+    alike = (name for name, value in tensors.items() if value.shape == planted.shape)
+    names = {name for name in alike if torch.equal(tensors[name][at], planted[at])}
     if names.isdisjoint(judged):
         later = list(tensors)[list(tensors).index(module) :]
         names = {next((name for name in later if name in judged), "")}

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from .judging import Difftest, Report, is_located, summary
 
 # These are tried with `generate` too.
 MIXTURES = ("mixtral", "qwen3_moe", "deepseek_v3", "glm4_moe", "gpt_oss", "qwen3_next")
-STEPS = 3
+# The ways to run a model, and their steps of decoding.
+WAYS = {"forward": 0, "generate": 3}
 
 
 def try_type(name: str, difftest: Difftest, work: Path, generates: bool = False) -> Report:
@@ -21,17 +23,17 @@ def try_type(name: str, difftest: Difftest, work: Path, generates: bool = False)
         model = _runnable(tiny.build(name, work / "model"))
     except Exception as error:
         return {"name": name, "outcome": "not built", "reason": describe(error)}
-    return {"name": name} | try_model(model, difftest, work, generates or name in MIXTURES, name)
+    ways = WAYS if generates or name in MIXTURES else ["forward"]
+    return {"name": name} | try_model(model, difftest, work, ways, name)
 
 
 def try_model(
-    model: Any, difftest: Difftest, work: Path, generates: bool, seed: str, module: str = ""
+    model: Any, difftest: Difftest, work: Path, ways: Iterable[str], seed: str, module: str = ""
 ) -> Report:
     """Plants the error on `module`, or on one within the blocks that `seed` draws."""
     line: Report = {}
-    for label, steps in {"forward": 0, "generate": STEPS}.items():
-        if steps and not generates:
-            break
+    for label in ways:
+        steps = WAYS[label]
         try:
             healthy = runs.trace(model, work / f"{label}-healthy", steps)
             line[f"{label}-healthy"] = result = summary(difftest.judge(healthy))

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from .corrections import CORRECTIONS
-from .shrink import Settings, Size, shrink
+from .shrink import Size, shrink
 
 CAUSAL = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Many of these types have a causal form too, so their names here begin with this.
@@ -18,14 +18,8 @@ SEQ2SEQ = [SEQ2SEQ_PREFIX + x for x in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL
 MOST_WEIGHTS = 30_000_000
 
 
-def build(
-    name: str,
-    folder: Path,
-    size: Size | None = None,
-    seed: int = 0,
-    settings: Settings | None = None,
-) -> Path:
-    """Saves a model of the type `name` in `folder`. `settings` replace those of its config."""
+def build(name: str, folder: Path, size: Size | None = None, seed: int = 0) -> Path:
+    """Saves a model of the type `name` in `folder`."""
     default = transformers.AutoConfig.for_model(name.removeprefix(SEQ2SEQ_PREFIX))
     small = shrink(default.to_dict(), size or Size())
     if name.startswith(SEQ2SEQ_PREFIX):
@@ -38,7 +32,7 @@ def build(
         # BERT and its kin attend causally only when told to.
         small |= {"is_decoder": True} if "is_decoder" in small else {}
     text = small.get("text_config") or small
-    text |= CORRECTIONS.get(text["model_type"], {}) | (settings or {})
+    text |= CORRECTIONS.get(text["model_type"], {})
     config = type(default).from_dict(small)
     with torch.device("meta"):
         weights = sum(x.numel() for x in auto.from_config(config).parameters())

@@ -57,6 +57,8 @@ def python() -> Iterator[Path]:
 def _serve(listener: socket.socket) -> None:
     for module in PRELOADED:
         importlib.import_module(module)
+    # transformers builds this table on its first load, in a third of a second.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
@@ -119,3 +121,5 @@ def _run(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     _serve(socket.socket(fileno=int(sys.argv[1])))
+    # Taking PyTorch down in order is slow, and prints warnings.
+    os._exit(0)

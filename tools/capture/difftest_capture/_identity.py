@@ -62,6 +62,9 @@ def _cached_commit(model: nn.Module, name: str) -> str | None:
 
 def _share_of_weights(model: nn.Module, snapshot: Path) -> float:
     weights = {name: local(x) for name, x in model.named_parameters() if not x.is_meta}
+    # Some checkpoints, such as gpt2's, hold the model without its head, and so without the prefix.
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    weights |= {name.removeprefix(prefix): x for name, x in weights.items()}
     matches = []
     for path in snapshot.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
