@@ -41,6 +41,8 @@ class Mistake:
     """The only one that it applies to."""
     cause: str = UNEXPLAINED
     """What difftest should call it."""
+    setting: str | None = None
+    """A pattern for the setting of the config of which it may be just another value."""
 
     def draw(self, rng: random.Random, config: Config, world_size: int) -> Bug:
         """A bug at a random site. Each kind of operation is as likely as another."""

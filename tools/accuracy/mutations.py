@@ -152,6 +152,7 @@ def _rolled(axis: int) -> Wrong:
 
 _t5 = partial(Mistake, family="t5")
 _llama = partial(Mistake, family="llama")
+_activation = partial(Mistake, sites=ACTIVATIONS, setting=r"_act|feed_forward_proj")
 _rotation = partial(_llama, sites=ATTENTIONS, step="rotate")
 
 MUTATIONS = {
@@ -161,14 +162,14 @@ MUTATIONS = {
     "no causal mask": Mistake(
         argument(4, torch.ones_like), rf"^(decoder|model).*{SELF_ATTENTIONS}"
     ),
-    "sliding window": Mistake(sliding_window, SELF_ATTENTIONS),
+    "sliding window": Mistake(sliding_window, SELF_ATTENTIONS, setting="sliding_window"),
     "one head zeroed": Mistake(zeroed_head, ATTENTIONS, ranks="one"),
     "position bias missing": _t5(argument(3, torch.zeros_like), ENCODER_ATTENTIONS),
     "position bias negated": _t5(argument(3, torch.neg), SELF_ATTENTIONS),
     "position bias transposed": _t5(argument(3, lambda bias: bias.mT), ENCODER_ATTENTIONS),
     "no rotation": _rotation(argument(2, torch.zeros_like)),
     "rotation reversed": _rotation(argument(2, torch.neg)),
-    "wrong rotary base": _rotation(argument(2, lambda frequencies: frequencies**0.75)),
+    "wrong rotary base": _rotation(argument(2, lambda frequencies: frequencies**0.75), setting="rope_theta"),
     "rotary positions halved": _rotation(argument(2, lambda frequencies: frequencies / 2)),
     "column bias dropped": _llama(argument(1, torch.zeros_like), r"\.[qkv]_proj$", step="bias"),
     "softmax over queries": Mistake(softmax_as(lambda s: s.softmax(-2)), ATTENTIONS),
@@ -176,19 +177,19 @@ MUTATIONS = {
         softmax_as(lambda s: (s - s.amax(-1, keepdim=True)).exp()), ATTENTIONS
     ),
     "softmax in base 2": Mistake(softmax_as(lambda s: (s * 0.6931472).softmax(-1)), ATTENTIONS),
-    "wrong epsilon": Mistake(wrong_epsilon, NORMS),
+    "wrong epsilon": Mistake(wrong_epsilon, NORMS, setting="_eps"),
     "norm subtracts the mean": Mistake(argument(0, lambda x: x - x.mean(-1, keepdim=True)), NORMS),
     "norm weight skipped": Mistake(argument(1, torch.ones_like), NORMS),
     "norm weight plus one": Mistake(argument(1, lambda weight: weight + 1), NORMS),
     "norm by mean magnitude": Mistake(absolute_norm, NORMS),
     "residual dropped": Mistake(argument(0, torch.zeros_like), RESIDUALS),
     "residual taken after the norm": Mistake(normed_residual, RESIDUALS),
-    "ReLU for GELU": _t5(gate_as(torch.relu), ACTIVATIONS, gated=True),
-    "SiLU for GELU": _t5(gate_as(functional.silu), ACTIVATIONS, gated=True),
-    "GELU for ReLU": _t5(
-        lambda call, _rng: functional.gelu(call.args[0]), ACTIVATIONS, gated=False
+    "ReLU for GELU": _activation(gate_as(torch.relu), family="t5", gated=True),
+    "SiLU for GELU": _activation(gate_as(functional.silu), family="t5", gated=True),
+    "GELU for ReLU": _activation(
+        lambda call, _rng: functional.gelu(call.args[0]), family="t5", gated=False
     ),
-    "GELU for SiLU": _llama(gate_as(functional.gelu), ACTIVATIONS),
+    "GELU for SiLU": _activation(gate_as(functional.gelu), family="llama"),
     "sigmoid for SiLU": _llama(gate_as(torch.sigmoid), ACTIVATIONS),
     "max for sum": Mistake(
         lambda call, _rng: call.args[0].amax(0), ALL_REDUCES, ranks="all", least_ranks=2

@@ -1,5 +1,6 @@
 """Compares a result of difftest with what is known to be true."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ class Truth:
     """The ranks whose values it changes there; `None` for a bug that changes only tokens."""
     later: tuple[tuple[str, list[int]], ...] = ()
     """Where that checkpoint is in another form: the next that it changes, which count as well."""
+    setting: str | None = None
+    """A pattern for the one setting that `config-setting` may rightly be given for."""
 
 
 @dataclass
@@ -42,8 +45,11 @@ class Score:
     """The checkpoints that difftest took to be in another form."""
 
 
-def _wrong_name(finding: dict[str, Any], cause: str) -> str | None:
-    given, candidates = finding["cause"], finding.get("candidates", [])
+def _wrong_name(finding: dict[str, Any], truth: Truth) -> str | None:
+    cause, given, candidates = truth.cause, finding["cause"], finding.get("candidates", [])
+    if given == "config-setting" and truth.setting:
+        is_its_setting = re.search(truth.setting, finding["explanation"]["mistake"])
+        given = cause if is_its_setting else given
     if given in (cause, UNEXPLAINED) or (given == "ambiguous" and cause in candidates):
         return None
     return f"{' or '.join(candidates) or given} at {finding['checkpoint']}"
@@ -76,6 +82,6 @@ def score(report: dict[str, Any], seconds: float, truth: Truth | None) -> Score:
             place = first["checkpoint"], sorted(first["ranks"])
             result.located = place in ((truth.checkpoint, truth.ranks), *truth.later)
         result.named = first["cause"] == truth.cause
-        result.ambiguous = first["cause"] == "ambiguous" and not _wrong_name(first, truth.cause)
-        result.wrong_names = [name for f in findings if (name := _wrong_name(f, truth.cause))]
+        result.ambiguous = first["cause"] == "ambiguous" and not _wrong_name(first, truth)
+        result.wrong_names = [name for f in findings if (name := _wrong_name(f, truth))]
     return result

@@ -5,7 +5,7 @@ import math
 import random
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -325,7 +325,8 @@ def _simulated(
     require(sizes and min(sizes) >= least_change)
     require(precision != "f16" or (twin.is_finite() and trace.is_finite()))
     names = thinned(model.config.checkpoints(), mistake.level, rng)
-    view = View(mistake.level, names, _truth(mistake.cause, bug.site, names, model, (trace, twin)))
+    truth = _truth(mistake.cause, bug.site, names, model, (trace, twin))
+    view = View(mistake.level, names, replace(truth, setting=mistake.setting))
     where = {"site": bug.site, "operation": operation(bug.site), "change": max(sizes)}
     return Trial(kind, "simulator", model, trace, [view], where | asdict(style))
 
@@ -383,7 +384,8 @@ def layouts(kinds: list[str], draw: Draw) -> Trial:
     other_forms, views = layout.other_forms(config) | set(layout.stand_ins(config)), []
     for level in ("complete", rng.choice(["hooks", "hooks", "blocks", "logits"])):
         names = _shown(model, trace, layout, level, rng)
-        views.append(View(level, names, _layout_truth(mistake.cause, names, other_forms, twins)))
+        truth = _layout_truth(mistake.cause, names, other_forms, twins)
+        views.append(View(level, names, replace(truth, setting=mistake.setting)))
     where = {"bug": name, "site": bug.site, "change": max(sizes)}
     return Trial(kind, "simulator", model, trace, views, where | asdict(style), layout)
 

@@ -145,15 +145,11 @@ fn positions_in_bf16_are_named_past_256() {
 }
 
 #[test]
-fn another_rope_theta_is_described_and_not_named() {
+fn another_rope_theta_is_named_with_both_values() {
     let mut dump = Dump::of(case("tiny-llama,rope_theta=10000", 2, &[]));
     dump.model = "seeded:tiny-llama,rope_theta=500000".to_owned();
     let finding = dump.first_finding();
-    assert_eq!(finding.cause, "unexplained");
-    assert!(
-        finding.evidence[0]
-            .to_string()
-            .contains("rope_theta 10000 "),
-        "{finding:?}"
-    );
+    assert_eq!(finding.cause, "config-setting");
+    let mistake = finding.explanation.unwrap().mistake;
+    assert!(mistake.contains("rope_theta were 10000.0, and the config has 500000"), "{mistake}");
 }

@@ -154,3 +154,40 @@ pub fn downstream(
     }
     own
 }
+
+#[cfg(test)]
+mod tests {
+    use ndarray::array;
+
+    use super::*;
+
+    /// Two of four experts, with each score moved by 0.01 in turn.
+    fn margins(scores: Matrix) -> Margins {
+        let replays = [0.0, 0.01, -0.01].map(|shift| Value::shared(&scores + shift));
+        Margins::new(&replays, 0, 2, 0.0)
+    }
+
+    #[test]
+    fn a_choice_is_open_only_within_the_noise() {
+        let margins = margins(array![[3.0, 1.0, 0.98, 0.0], [3.0, 1.0, 0.5, 0.0]]);
+        assert_eq!([0, 1].map(|row| margins.is_near_tie(row)), [true, false]);
+        let other = array![2.0, 0.0];
+        assert!(margins.lead(0, other.view()) < 1.0);
+        assert!(margins.lead(1, other.view()) > 8.0);
+        assert_eq!(margins.lead(1, array![1.0, 0.0].view()), 0.0);
+    }
+
+    #[test]
+    fn ids_that_repeat_or_are_no_experts_are_wrong_at_any_margin() {
+        let margins = margins(array![[1.0, 1.0, 1.0, 1.0]]);
+        for ids in [array![0.0, 0.0], array![0.0, 4.0], array![-1.0, 1.0]] {
+            assert_eq!(margins.lead(0, ids.view()), f32::INFINITY, "{ids}");
+        }
+    }
+
+    #[test]
+    fn ids_are_matched_in_any_order() {
+        let ordered = in_order_of(&array![[5.0, 2.0, 9.0]], &array![[2.0, 7.0, 5.0]]);
+        assert_eq!(ordered, array![[5.0, 2.0, 7.0]]);
+    }
+}

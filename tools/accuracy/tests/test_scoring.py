@@ -34,6 +34,14 @@ def test_a_wrong_name_counts_in_any_finding():
     assert result.wrong_names == ["wrong-shard at b"]
 
 
+def test_a_setting_is_a_right_name_only_if_it_is_the_bugs_own():
+    truth = Truth("unexplained", "a", [1], setting="_eps")
+    for setting, wrong in [("rms_norm_eps", []), ("rope_theta", ["config-setting at a"])]:
+        named = finding("config-setting", explanation={"mistake": f"as though {setting} were 1"})
+        assert scored(named, truth=truth).wrong_names == wrong
+        assert scored(named).wrong_names
+
+
 def test_ambiguous_is_wrong_only_without_the_true_cause():
     fair = scored(finding("ambiguous", candidates=["wrong-shard", "head-order"]))
     unfair = scored(finding("ambiguous", candidates=["wrong-shard", "fused-split"]))
