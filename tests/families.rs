@@ -52,7 +52,11 @@ fn a_window_off_by_one_and_a_missing_soft_cap_are_located() {
                 .map(|finding| (finding.checkpoint(), finding.cause())),
         );
         // A cap on the logits is an operation of its own, which no setting is tried for.
-        let cause = if checkpoint == "logits" { "unexplained" } else { "config-setting" };
+        let cause = if checkpoint == "logits" {
+            "unexplained"
+        } else {
+            "config-setting"
+        };
         assert_eq!(found, [(Some(checkpoint), cause)], "{report}");
     }
 }

@@ -22,7 +22,10 @@ pub fn catalogue(context: &ReplayContext, assessment: &Assessment) -> Result<Bug
         norm::all(context, assessment)?,
         weights::all(context.ranks()),
         cuts::all(context.ranks()),
-        mixture::all(context.ranks(), &experts::suspects(context, assessment)?),
+        mixture::all(
+            context.ranks(),
+            &experts::suspects(context, assessment)?.common,
+        ),
     ];
     Ok(fixed
         .into_iter()

@@ -8,8 +8,19 @@ use crate::judge::{Assessment, ReplayContext, wrong_lines};
 use crate::reference::Op;
 use crate::replay::Replay;
 
-/// Those that were wrongly chosen, left out or weighed; or else those that only wrong tokens chose.
-pub fn suspects(context: &ReplayContext, assessment: &Assessment) -> Result<Vec<usize>> {
+/// The most innocent experts that may be named, on average.
+const CHANCE: f64 = 0.05;
+
+#[derive(Default)]
+pub struct Suspects {
+    /// Those that were wrongly chosen, left out or weighed; or else those that only wrong tokens
+    /// chose, if chance does not explain that.
+    pub named: Vec<usize>,
+    /// Those that every wrong token chose, and no right one.
+    pub common: Vec<usize>,
+}
+
+pub fn suspects(context: &ReplayContext, assessment: &Assessment) -> Result<Suspects> {
     let (graph, id) = (context.graph, assessment.id);
     let is_experts = |id: &&usize| matches!(graph.nodes[**id].op, Op::Experts { .. });
     let mut mixtures = assessment.stretch.nodes.iter().filter(is_experts);
@@ -17,13 +28,15 @@ pub fn suspects(context: &ReplayContext, assessment: &Assessment) -> Result<Vec<
         _ if graph.nodes[id].op == Op::Choose => id,
         (Some(choice), ..) => choice,
         (None, Some(&experts), None) => graph.nodes[experts].inputs[1],
-        _ => return Ok(Vec::new()),
+        _ => return Ok(Suspects::default()),
     };
     if context.recording.shape(choice) != context.recording.shape(id) {
-        return Ok(Vec::new());
+        return Ok(Suspects::default());
     }
     let ids = Replay::exact().resolve(context, choice)?.remove(0);
-    let mut found = BTreeSet::new();
+    let experts = graph.nodes[graph.nodes[choice].inputs[0]].width as f64;
+    let share = graph.nodes[choice].width as f64 / experts;
+    let (mut found, mut common) = (BTreeSet::new(), BTreeSet::new());
     for comparison in assessment.wrong() {
         let view = &comparison.view;
         let chosen = |i: usize| ids.rank(view.ranks[0]).row(view.rows[i]).to_vec();
@@ -46,11 +59,19 @@ pub fn suspects(context: &ReplayContext, assessment: &Assessment) -> Result<Vec<
         if is_term && !context.layout(id).replicated {
             own.retain(|expert| context.layout(id).columns[view.ranks[0]].contains(expert));
         }
-        // Where every token is wrong, or one is so with no suspect, something else may be at fault.
+        let by_all = wrong.iter().fold(own.clone(), |left, &i| &left & &of(&[i]));
+        common.extend(by_all.iter().copied());
+        // How many innocent experts chance would have every right token pass over.
+        let unseen = experts * (1.0 - share).powi(right.len() as i32);
         let has_suspect = |&i: &usize| !of(&[i]).is_disjoint(&own);
-        if (is_term || !right.is_empty()) && wrong.iter().all(has_suspect) {
+        if !by_all.is_empty() && unseen * share.powi(wrong.len() as i32) < CHANCE {
+            found.extend(by_all);
+        } else if (is_term || unseen < CHANCE) && wrong.iter().all(has_suspect) {
             found.extend(own);
         }
     }
-    Ok(found.into_iter().collect())
+    Ok(Suspects {
+        named: found.into_iter().collect(),
+        common: common.into_iter().collect(),
+    })
 }

@@ -86,7 +86,7 @@ impl Diagnosis {
     ) -> Result<()> {
         match suspect {
             Suspect::Values(assessment) => {
-                finding.extent.experts = experts::suspects(context, assessment)?;
+                finding.extent.experts = experts::suspects(context, assessment)?.named;
                 // With no communication on the stretch, a rank's wrong value is its own doing.
                 let communicates = |&id: &NodeId| {
                     matches!(context.graph.nodes[id].op, Op::AllReduce | Op::Embed { .. })

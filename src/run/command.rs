@@ -41,6 +41,7 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
     let attachment = attached.as_ref().ok();
     let timeout = case.timeout.unwrap_or(case::DEFAULT_TIMEOUT);
     let (ending, failed_conversion) = run(child, &folder, attachment, timeout)?;
+    let python = attachment.and_then(Attachment::interpreter);
     let known = Run {
         model: case
             .model
@@ -70,11 +71,12 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
             if trace.is_empty() {
                 return Ok(nothing_recorded(known, trace, &attached));
             }
-            let model = model_of(case, trace, attachment.and_then(Attachment::interpreter))?;
+            let model = model_of(case, trace, python.clone())?;
             let report = examine(&model, trace, options(case), watch);
             report.context("cannot judge the command's trace (--save-trace keeps it)")
         })?,
     };
+    report.run.python = python;
     let unused =
         (case.prompts.is_some() && !attachment.is_some_and(Attachment::has_served)).then(|| {
             "The prompts were not sent: only `vllm serve` takes them from difftest.".to_owned()

@@ -169,7 +169,9 @@ MUTATIONS = {
     "position bias transposed": _t5(argument(3, lambda bias: bias.mT), ENCODER_ATTENTIONS),
     "no rotation": _rotation(argument(2, torch.zeros_like)),
     "rotation reversed": _rotation(argument(2, torch.neg)),
-    "wrong rotary base": _rotation(argument(2, lambda frequencies: frequencies**0.75), setting="rope_theta"),
+    "wrong rotary base": _rotation(
+        argument(2, lambda frequencies: frequencies**0.75), setting="rope_theta"
+    ),
     "rotary positions halved": _rotation(argument(2, lambda frequencies: frequencies / 2)),
     "column bias dropped": _llama(argument(1, torch.zeros_like), r"\.[qkv]_proj$", step="bias"),
     "softmax over queries": Mistake(softmax_as(lambda s: s.softmax(-2)), ATTENTIONS),

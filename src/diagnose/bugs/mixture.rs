@@ -9,12 +9,11 @@ use crate::reference::ops::softmax;
 use crate::reference::{Matrix, Op, kinds};
 use crate::replay::{Call, Layout, Step, Value};
 
-/// `suspects` are the experts that only wrong tokens chose.
+/// `suspects` are the experts that every wrong token chose.
 pub fn all(ranks: usize, suspects: &[usize]) -> Bugs {
     let offsets = all_or_one(ranks).flat_map(|rank| [Mapping::Loaded(rank), Mapping::Ids(rank)]);
     let dealt = offsets.chain([Mapping::InTurn, Mapping::Remainder]);
-    // Only a few can be lost unnoticed, and many would fit any fault.
-    let lost = (suspects.iter().take(8)).map(|&expert| Mapping::Lost(expert));
+    let lost = suspects.iter().map(|&expert| Mapping::Lost(expert));
     let scores = [Scores::AsGiven, Scores::Softmax, Scores::Sigmoid];
     let raw = scores.into_iter().flat_map(|scores| {
         [false, true].map(|is_scaled| Weighting::NotRenormalised { scores, is_scaled })

@@ -151,5 +151,8 @@ fn another_rope_theta_is_named_with_both_values() {
     let finding = dump.first_finding();
     assert_eq!(finding.cause, "config-setting");
     let mistake = finding.explanation.unwrap().mistake;
-    assert!(mistake.contains("rope_theta were 10000.0, and the config has 500000"), "{mistake}");
+    assert!(
+        mistake.contains("rope_theta were 10000.0, and the config has 500000"),
+        "{mistake}"
+    );
 }

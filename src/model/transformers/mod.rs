@@ -40,6 +40,8 @@ pub struct Pass {
     /// The format that the model is loaded in, which tells what transformers keeps in f32.
     pub compute: Dtype,
     pub weights: Dtype,
+    /// Attention keeps its running sum over the keys in f16.
+    pub sums_in_f16: bool,
 }
 
 /// One replay of a module.

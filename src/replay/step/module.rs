@@ -23,6 +23,7 @@ pub fn pass(graph: &Graph, batch: &Batch, [compute, weights]: [Dtype; 2]) -> Pas
         own_positions: graph.readings.contains(&Reading::OwnPositions),
         compute,
         weights,
+        sums_in_f16: false,
     }
 }
 
@@ -36,7 +37,10 @@ pub fn ranking(scores: ArrayView1<f32>) -> Vec<usize> {
 impl<'a> Step<'a> {
     pub fn pass(&self) -> Pass {
         let formats = [self.precision.storage(), self.weights.dtype()];
-        pass(self.graph, self.batch, formats)
+        Pass {
+            sums_in_f16: self.sums_attention_in_f16,
+            ..pass(self.graph, self.batch, formats)
+        }
     }
 
     /// The model that computes the node, and its name there.

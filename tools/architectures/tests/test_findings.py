@@ -15,7 +15,9 @@ MIXTURE = "model.layers.1.mlp"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.build("qwen3_moe", tmp_path_factory.mktemp("model"), settings={"norm_topk_prob": True})
+    return tiny.build(
+        "qwen3_moe", tmp_path_factory.mktemp("model"), settings={"norm_topk_prob": True}
+    )
 
 
 @pytest.fixture
@@ -97,30 +99,36 @@ def test_a_setting_that_the_engine_ignores(difftest, tmp_path, name, setting, us
     assert setting in findings[0]["explanation"]["mistake"]
 
 
-@pytest.mark.parametrize("is_cut_whole", [False, True])
-def test_a_fused_projection_is_sharded_part_by_part(difftest, tmp_path, is_cut_whole):
-    folder = tiny.build("gpt2", tmp_path / "model")
-    tensors = runs.read(runs.trace(tiny.load(folder), tmp_path / "whole"))
-    (trace := tmp_path / "sharded").mkdir()
-    for rank in range(2):
-        own = {}
-        for name, value in tensors.items():
-            if name.endswith(("c_attn", "c_fc", "c_proj.input")):
-                parts = 3 if name.endswith("c_attn") and not is_cut_whole else 1
-                value = torch.cat([x.chunk(2, -1)[rank] for x in value.chunk(parts, -1)], -1)
-            own[name] = value.contiguous().clone()
-        save_file(own, trace / f"rank{rank}.safetensors", {"model": str(folder)})
-    if is_cut_whole:
-        # The rest of this trace is right, and would show that the engine did not go on from it.
+@pytest.fixture(scope="module")
+def shard_gpt2(tmp_path_factory):
+    """Writes the tensors that `keep` picks as two ranks would, with c_attn cut in `parts`."""
+    folder = tiny.build("gpt2", tmp_path_factory.mktemp("model"))
+    tensors = runs.read(runs.trace(tiny.load(folder), tmp_path_factory.mktemp("whole")))
+
+    def shard(name, rank, parts):
+        if not name.endswith(("c_attn", "c_fc", "c_proj.input")):
+            return tensors[name].clone()
+        fused = tensors[name].chunk(parts if name.endswith("c_attn") else 1, -1)
+        return torch.cat([part.chunk(2, -1)[rank] for part in fused], -1)
+
+    def write(trace, parts, keep):
         for rank in range(2):
-            path = trace / f"rank{rank}.safetensors"
-            own = {k: x.clone() for k, x in runs.load_file(path).items() if "." not in k or k.endswith("h.0.attn.c_attn")}
-            own.pop("lm_head")
-            save_file(own, path, {"model": str(folder)})
-        assert first(difftest, trace)["cause"] == "fused-split"
-    else:
-        report = difftest.judge(trace)
-        assert (report["verdict"], report["coverage"]["set_aside"]) == ("consistent", [])
+            own = {name: shard(name, rank, parts) for name in filter(keep, tensors)}
+            save_file(own, trace / f"rank{rank}.safetensors", {"model": str(folder)})
+        return trace
+
+    return write
+
+
+def test_a_fused_projection_is_sharded_part_by_part(difftest, shard_gpt2, tmp_path):
+    report = difftest.judge(shard_gpt2(tmp_path, 3, bool))
+    assert (report["verdict"], report["coverage"]["set_aside"]) == ("consistent", [])
+
+
+def test_a_fused_projection_that_is_cut_whole(difftest, shard_gpt2, tmp_path):
+    # The later tensors are right, and would show that the engine did not go on from this one.
+    kept = ("input_ids", "attention_mask", "transformer.h.0.attn.c_attn")
+    assert first(difftest, shard_gpt2(tmp_path, 1, kept.__contains__))["cause"] == "fused-split"
 
 
 def test_a_report_replays_and_a_snapshot_holds(difftest, model, tmp_path):

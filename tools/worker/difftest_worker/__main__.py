@@ -35,12 +35,12 @@ def main() -> None:
             "3.10 or later, and set DIFFTEST_PYTHON to that interpreter"
         )
 
-    service, requests = Service(), sys.stdin.buffer
+    service, requests = Service(), os.fdopen(0, "rb")
     while line := requests.readline():
         request = json.loads(line)
         given = [torch.empty(shape, dtype=torch.float32) for shape in request.pop("matrices")]
         for matrix in given:
-            requests.readinto(memoryview(matrix.numpy()).cast("B"))  # type: ignore[attr-defined]
+            requests.readinto(matrix.numpy().data)
         try:
             with torch.no_grad():
                 result = getattr(service, request.pop("ask"))(*given, **request)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .nested import replaced
 from .weights import Deferred, multiply_quickly
 
 NARROW_TYPES = (torch.bfloat16, torch.float16)
@@ -74,6 +75,8 @@ class Jitter:
     # Products may lose their factors' last bits, as in TF32.
     truncates: bool
     seed: int
+    # Attention keeps its running sum over the keys in f16.
+    sums_in_f16: bool
 
 
 class Arithmetic:
@@ -102,8 +105,8 @@ class Arithmetic:
         if self.is_rehearsal and (quick := multiply_quickly(func, args)) is not None:
             return quick.float()
         if not (func.is_view or name_of(func) == "embedding"):
-            args = [_widened(x) for x in args]
-        kwargs = {key: _widened(x) for key, x in kwargs.items()}
+            args = replaced((Tensor, torch.dtype), _widened, args)
+        kwargs = replaced((Tensor, torch.dtype), _widened, kwargs)
         # Whole numbers go to the host when a model asks, as `tolist` does.
         if _takes_device(func) and (name_of(func) not in CASTS or args[0].is_floating_point()):
             kwargs["device"] = self.device
@@ -124,6 +127,8 @@ class Arithmetic:
                 x.copy_(self._moved(x, F32_UNIT, 0.0))
         elif name in PRODUCTS:
             x.copy_(self._moved_sums(x, jitter))
+        elif name == "bmm" and jitter.sums_in_f16 and not (args[0] < 0).any():
+            x.copy_(self._moved(self._summed_in_f16(*args), jitter.unit, jitter.floor))
         elif name == "index_add":
             dim, index = args[1:3]
             x.index_copy_(dim, index, self._moved(x.index_select(dim, index), jitter.unit, 0.0))
@@ -148,6 +153,14 @@ class Arithmetic:
         """The ones of a mask are exact in every format, and `1e4 · (1 - mask)` relies on that."""
         return torch.where(x.abs() == 1, x, self._moved(x, unit, 0.0))
 
+    def _summed_in_f16(self, weights: Tensor, values: Tensor) -> Tensor:
+        """`[heads, queries, keys]` times `[heads, keys, D]`, key by key on a stretched grid."""
+        stretch = 1 + self._random.random()
+        sums = weights.new_zeros(*weights.shape[:2], values.shape[2], dtype=torch.float16)
+        for weight, value in zip(weights.unbind(2), values.unbind(1), strict=True):
+            sums = (sums + stretch * weight[:, :, None] * value[:, None]).half()
+        return sums.float() / stretch
+
     def _moved_sums(self, sums: Tensor, jitter: Jitter) -> Tensor:
         """Of dot products `[rows, outputs]` that are cut in 8, and added in the narrow format.
 
@@ -160,33 +173,30 @@ class Arithmetic:
         return sums * (1 - shrink) + self._phase(sums) * (spread * jitter.unit + 4 * jitter.floor)
 
 
-def _widened(x: Any) -> Any:
+def _widened(x: Tensor | torch.dtype) -> Tensor | torch.dtype:
     if isinstance(x, Tensor):
         return x.float() if x.dtype in NARROW_TYPES else x
-    if isinstance(x, list | tuple):
-        return [_widened(item) for item in x]
-    return torch.float32 if isinstance(x, torch.dtype) and x in NARROW_TYPES else x
+    return torch.float32 if x in NARROW_TYPES else x
 
 
 class Interpreted(TorchDispatchMode):
     """Has a module's own code run in an `Arithmetic`, where every result may be rounded."""
 
-    def __init__(self, arithmetic: Arithmetic, replaced: dict[int, Tensor] | None = None) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, substitutes: dict[int, Tensor] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._arithmetic = arithmetic
         # Values to use for some weights, by their ids.
-        self._replaced = replaced or {}
+        self._substitutes = substitutes or {}
 
-    def _operand(self, x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [self._operand(item) for item in x]
-        if id(x) in self._replaced:
-            return self._replaced[id(x)]
-        return self._arithmetic.operand(x) if isinstance(x, Tensor) else x
+    def _operand(self, x: Tensor) -> Tensor:
+        own = self._substitutes.get(id(x))
+        return self._arithmetic.operand(x) if own is None else own
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = {key: self._operand(x) for key, x in (kwargs or {}).items()}
+        args, kwargs = replaced(Tensor, self._operand, (args, kwargs or {}))
         rounding = Rounding.RUN if computes(func) else Rounding.NONE
-        return self._arithmetic.apply(func, self._operand(args), kwargs, rounding)
+        return self._arithmetic.apply(func, args, kwargs, rounding)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from .errors import Refusal
@@ -65,7 +65,7 @@ class Checkpoint:
         self._files = [Path(folder, file) for file in files]
 
     def changed(self, change: str) -> Any:
-        """The config with some settings replaced by those of a JSON object. The weights must fit."""
+        """The config with the settings of a JSON object. It must call for the same weights."""
         config = copy.deepcopy(self.config)
         for part in {id(x): x for x in (config, config.get_text_config(decoder=True))}.values():
             part.update({k: x for k, x in json.loads(change).items() if hasattr(part, k)})
@@ -98,7 +98,7 @@ def _class_of(config: Any) -> Any:
     mapped_kinds = (mapping[type(config)] for mapping in mapped if type(config) in mapping)
     for kinds in (named, mapped_kinds):
         for kind in kinds:
-            if hasattr(kind, "can_generate") and kind.can_generate():
+            if kind and hasattr(kind, "can_generate") and kind.can_generate():
                 return kind
     raise Refusal(
         f"a {config.model_type!r} is no causal or encoder-decoder language model in transformers "
@@ -107,8 +107,8 @@ def _class_of(config: Any) -> Any:
 
 
 class Model:
-    def __init__(self, module: nn.Module, unloaded: set[str]) -> None:
-        self.module: Any = module
+    def __init__(self, module: Any, unloaded: set[str]) -> None:
+        self.module = module
         self.has_encoder = bool(self.module.config.is_encoder_decoder)
         self.weights: dict[str, Deferred] = {}
         # By id: the tensors that the files lack, which transformers made up.

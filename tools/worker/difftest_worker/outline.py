@@ -209,7 +209,9 @@ def _is_reshape(op: Operation) -> bool:
         return False
     made = op.results[0]
     if op.name in ("mul", "div"):
-        return source.dtype == made.dtype and isinstance(op.args[1], int | float) and op.args[1] == 1
+        return (
+            source.dtype == made.dtype and isinstance(op.args[1], int | float) and op.args[1] == 1
+        )
     if op.name in WINDOWS:
         return source.shape == made.shape
     return op.name in RESHAPES and source.dtype.is_floating_point == made.dtype.is_floating_point

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from . import experts
 from .arithmetic import Arithmetic, Interpreted, Rounding, computes
 from .loading import Model
+from .nested import leaves, replaced
 from .tape import Call, Mark, Operation, Tape, Value
 from .tracing import CHOICES
 from .weights import Deferred
@@ -116,12 +117,8 @@ class Program:
         """
         held: dict[Value, Tensor] = {}
 
-        def resolve(x: Any) -> Any:
-            if isinstance(x, list | tuple):
-                return [resolve(item) for item in x]
-            if isinstance(x, Value):
-                return held[x]
-            return arithmetic.operand(x) if isinstance(x, Tensor) else x
+        def resolve(x: Value | Tensor) -> Tensor:
+            return held[x] if isinstance(x, Value) else arithmetic.operand(x)
 
         for step in self._steps:
             if isinstance(step, Mark):
@@ -132,11 +129,10 @@ class Program:
                 args, kwargs = tree_map_only(Value, held.__getitem__, (step.args, step.kwargs))
                 result = _call(model, step.func, args, kwargs, arithmetic, share)
             else:
-                kwargs = {key: resolve(x) for key, x in step.kwargs.items()}
+                args, kwargs = replaced((Value, Tensor), resolve, (step.args, step.kwargs))
                 rounding = self._rounding(step, rounds_all)
-                result = arithmetic.apply(step.func, resolve(step.args), kwargs, rounding)
-            leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
-            made = zip(step.results, leaves, strict=True)
+                result = arithmetic.apply(step.func, args, kwargs, rounding)
+            made = zip(step.results, leaves(result), strict=True)
             held.update((x, tensor) for x, tensor in made if x and x in self._read)
             for x in (*step.args, *step.kwargs.values()):
                 if isinstance(x, Value) and self._last_reader.get(x) == id(step):
@@ -162,8 +158,8 @@ class Program:
 
         digest = hashlib.sha256()
         for op in self.operations:
-            leaves = [*tree_leaves((op.args, op.kwargs)), *op.results]
-            digest.update(repr((op.func, [spell(x) for x in leaves])).encode())
+            parts = leaves((op.args, op.kwargs, op.results))
+            digest.update(repr((op.func, [spell(x) for x in parts])).encode())
         for call in self.calls:
             for part in model.module.get_submodule(call.path).modules():
                 numeric = {k: x for k, x in vars(part).items() if isinstance(x, int | float)}

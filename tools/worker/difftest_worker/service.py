@@ -110,7 +110,9 @@ class Service:
                 self._device
             )
         narrower = FORMATS[run["weights"]] if run["compute"] == "f32" else None
-        arithmetic = self._arithmetic(narrower, Jitter(**jitter) if jitter else None)
+        arithmetic = self._arithmetic(
+            narrower, Jitter(**jitter, sums_in_f16=run["sums_in_f16"]) if jitter else None
+        )
         rounds_all = node.is_routing or run["compute"] == "f32"
         value = found.program(name).run(found.model, given, arithmetic, rounds_all, share)
         return node.layout.to_matrix(value)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .arithmetic import CASTS, NARROW_TYPES, PRODUCTS, Rounding, computes, name_of
+from .nested import leaves, replaced
 from .weights import Deferred, multiply_quickly, stand_in
 
 
@@ -63,8 +64,7 @@ class Operation:
 
     @property
     def operands(self) -> list[Value | Tensor]:
-        leaves = tree_leaves((self.args, self.kwargs))
-        return [x for x in leaves if isinstance(x, Value | Tensor)]
+        return [x for x in leaves((self.args, self.kwargs)) if isinstance(x, Value | Tensor)]
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,10 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.is_paused = False
-        self._values = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._values = WeakIdKeyDictionary()
 
     def value(self, tensor: object) -> Value | None:
-        found: Value | None = self._values.get(tensor) if isinstance(tensor, Tensor) else None  # type: ignore[no-untyped-call]
+        found: Value | None = self._values.get(tensor) if isinstance(tensor, Tensor) else None
         return found
 
     def is_activation(self, tensor: object) -> bool:
@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):
         if func._schema.is_mutable and isinstance(args[0], Deferred):
             # A model that rescales its weights on its first pass, as RWKV does.
             return func(*args, **kwargs)
-        given, options = tree_map_only(Deferred, stand_in, (args, kwargs))
+        given, options = replaced(Deferred, stand_in, (args, kwargs))
         result = multiply_quickly(func, given)
         if result is None:
             result = func(*given, **options)
@@ -131,7 +131,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        operands = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
         is_activation = any(map(self.is_activation, operands))
         index, is_call = len(self.tape.operations), isinstance(func, Call)
         written = [] if is_call else _written(func, args, kwargs)
@@ -140,13 +140,15 @@ class Recorder(TorchDispatchMode):
                 # A constant that is written to: each replay needs a copy of its own.
                 self.add(torch.ops.aten.clone.default, (tensor.clone(),), {}, tensor)
                 index += 1
-        args, kwargs = tree_map_only(Tensor, lambda x: self.value(x) or x, (args, kwargs))
+        # A module, unlike an operator, may tell a tuple from a list.
+        rebuild = tree_map_only if is_call else replaced
+        args, kwargs = rebuild(Tensor, lambda x: self.value(x) or x, (args, kwargs))
         for value in filter(None, map(self.value, written)):
             self.tape.writes[value.root].append(index)
             value.root._is_activation |= is_activation
 
         results: list[Value | None] = []
-        for tensor in tree_leaves(result):
+        for tensor in leaves(result):
             if not isinstance(tensor, Tensor) or any(tensor is x for x in written):
                 results.append(None)
                 continue
@@ -165,11 +167,11 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     parameters = func._schema.arguments
     given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
     names = (x.name for x in parameters if x.alias_info and x.alias_info.is_write)
-    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
+    return [x for x in leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
 
 
 def _rounding(func: Any, operands: list[Tensor], result: Any, is_activation: bool) -> Rounding:
-    first = tree_leaves(result)[0] if tree_leaves(result) else None
+    first = leaves(result)[0] if leaves(result) else None
     if not isinstance(first, Tensor) or not first.is_floating_point():
         return Rounding.NONE
     is_narrow = first.dtype in NARROW_TYPES

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from .arithmetic import name_of
 from .errors import Refusal
 from .loading import Model, Tokens
+from .nested import leaves
 from .tape import Call, Recorder, Tape
 
 # Operations whose integer results are a choice among values.
@@ -40,7 +40,7 @@ def trace(model: Model, tokens: Tokens, called: set[str]) -> Tape:
 
 def routed(arguments: Any) -> tuple[Tensor, Tensor, Tensor] | None:
     """`(hidden, ids, weights)`, if those are all the tensors that a module is given."""
-    tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+    tensors = [x for x in leaves(arguments) if isinstance(x, Tensor)]
     ids = [x for x in tensors if x.dtype in (torch.int64, torch.int32)]
     if len(tensors) != 3 or len(ids) != 1 or not tensors[0].is_floating_point():
         return None
@@ -77,7 +77,7 @@ class _Tracer(Recorder):
         # A module that stacks share goes by its name in the one that is running.
         within = (x for outer in self._scope[::-1] for x in paths if x.startswith(f"{outer}."))
         path = next(within, paths[0])
-        has_weights = next(module.parameters(), None) is not None
+        has_weights = _has_weights(module)
         given = routed((args, kwargs)) if has_weights else None
         given = given if given and self.is_activation(given[0]) else None
         if given:
@@ -92,7 +92,7 @@ class _Tracer(Recorder):
             output = given[0].clone() if given else forward()
             self.is_paused = False
             # Numbers that it hands to Python would stay on the tape as they were in the rehearsal.
-            if any(isinstance(x, int | float) for x in tree_leaves(output)):
+            if any(isinstance(x, int | float) for x in leaves(output)):
                 self.branching.add(self._scope[-2])
             self.add(Call(path, bool(given), self._has_chosen), args, kwargs, output)
         else:
@@ -103,7 +103,7 @@ class _Tracer(Recorder):
         return output
 
     def _mark_output(self, module: nn.Module, path: str, args: Any, output: Any) -> None:
-        tensors = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+        tensors = [x for x in leaves(output) if isinstance(x, Tensor)]
         floats = [x for x in tensors if x.is_floating_point()]
         ids = next((x for x in tensors if x.dtype in (torch.int64, torch.int32)), None)
         if ids is not None and self.is_activation(ids):
@@ -130,7 +130,7 @@ class _Tracer(Recorder):
         return any(given is ids for ids in self._tokens.ids)
 
     def branch(self, arguments: Any) -> None:
-        if not self.is_paused and any(map(self.is_activation, tree_leaves(arguments))):
+        if not self.is_paused and any(map(self.is_activation, leaves(arguments))):
             self.branching.add(self._scope[-1])
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -147,7 +147,8 @@ class _Tracer(Recorder):
     def _choose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Has the values follow from the ids, so that they can be those of an engine's own ids."""
         scores, scope = args[0], self._scope[-1]
-        dim, is_largest = (*args[2:4], *(-1, True)[len(args[2:4]) :])
+        dim = args[2] if len(args) > 2 else -1
+        is_largest = len(args) < 4 or args[3]
         _, ids = super().run(func, args, kwargs)
         if is_largest and dim in (-1, scores.ndim - 1):
             self._choices[scope] += 1

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .nested import replaced
 
 # Beyond this, only the weights of the block in use are kept.
 CACHE_BYTES = 256 << 20
@@ -42,7 +43,7 @@ class Deferred(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"Deferred({self.label}, {list(self.shape)}, {self.dtype})"
 
     def tolist(self) -> Any:
@@ -54,7 +55,7 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         # A later change in place must not reach back into this recipe.
-        frozen = tree_map_only(Deferred, lambda x: Deferred(x, x.recipe), (args, kwargs))
+        frozen = replaced(Deferred, lambda x: Deferred(x, x.recipe), (args, kwargs))
         if not any("Tensor" in str(result.type) for result in func._schema.returns):
             return _evaluate(func, frozen)
         if func._schema.is_mutable:
@@ -62,7 +63,7 @@ class Deferred(Tensor):
                 return _evaluate(func, frozen)
             args[0].recipe = partial(_evaluate, func, frozen)
             return args[0]
-        shapes, options = tree_map_only(Tensor, _meta, (args, kwargs))
+        shapes, options = replaced(Tensor, _meta, (args, kwargs))
         likes = func(*shapes, **(options | {"device": "meta"} if "device" in options else options))
         if isinstance(likes, Tensor):
             return Deferred(likes, partial(_evaluate, func, frozen))
@@ -75,7 +76,7 @@ def _meta(tensor: Tensor) -> Tensor:
 
 
 def _evaluate(func: Any, arguments: Any) -> Any:
-    args, kwargs = tree_map_only(Deferred, lambda x: x.recipe(), arguments)
+    args, kwargs = replaced(Deferred, lambda x: x.recipe(), arguments)
     # Widening changes no value, and can wait.
     is_widening = func is torch.ops.aten._to_copy.default and kwargs.get("dtype") == torch.float32
     if is_widening and args[0].is_floating_point():
@@ -90,7 +91,7 @@ def _evaluate(func: Any, arguments: Any) -> Any:
 
 
 def _evaluate_part(func: Any, arguments: Any, index: int) -> Tensor:
-    part: Tensor = tree_leaves(_evaluate(func, arguments))[index]
+    part: Tensor = _evaluate(func, arguments)[index]
     return part
 
 
