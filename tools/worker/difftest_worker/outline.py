@@ -159,7 +159,8 @@ class Outline:
         except (RuntimeError, ValueError, IndexError):
             # Code that branches on values may refuse a NaN. To mix is the safe guess.
             return True
-        return bool(node.layout.to_matrix(result)[1:].isnan().any())
+        length = probe.ids[node.layout.sequence].shape[1]
+        return bool(node.layout.to_matrix(result)[1:length].isnan().any())
 
     def _find_parts(self, program: Program) -> None:
         """A fused projection is split along its features before anything else is done to it."""
@@ -196,7 +197,10 @@ class Outline:
 
 def _probe(rows: int, lengths: tuple[int, ...]) -> Tokens:
     ids = [torch.arange(rows * length).view(rows, length) % 5 + 4 for length in lengths]
-    return Tokens(ids, [torch.ones_like(x, dtype=torch.bool) for x in ids])
+    live = [torch.ones_like(x, dtype=torch.bool) for x in ids]
+    # Some models mask their activations only if there is padding, which must be on the tape.
+    live[0][-1, :2] = False
+    return Tokens(ids, live)
 
 
 def _is_weight(x: object) -> bool:

@@ -43,7 +43,7 @@ class Deferred(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Deferred({self.label}, {list(self.shape)}, {self.dtype})"
 
     def tolist(self) -> Any:
