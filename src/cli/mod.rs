@@ -1,5 +1,6 @@
 //! The command line. Each command has a file.
 
+mod capture;
 mod collectives;
 mod doctor;
 mod inspect;
@@ -34,6 +35,7 @@ enum Command {
     Snapshot(snapshot::Arguments),
     Collectives(collectives::Arguments),
     Inspect(inspect::Arguments),
+    Capture(capture::Arguments),
     Doctor(doctor::Arguments),
     #[command(flatten)]
     Internal(internal::Command),
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
             Command::LayerByLayer(arguments) => layer_by_layer::run(*arguments),
             Command::Replay(arguments) => replay::run(arguments),
             Command::Snapshot(arguments) => snapshot::run(arguments),
+            Command::Capture(arguments) => capture::run(arguments),
             Command::Doctor(arguments) => doctor::run(arguments),
             Command::Collectives(arguments) => collectives::run(arguments),
             Command::Internal(command) => return internal::run(command),

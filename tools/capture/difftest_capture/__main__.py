@@ -1,13 +1,13 @@
 """The `difftest-capture` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import _convert, _ctranslate2, _name_map
+from . import _server
 from ._errors import CaptureError
-from ._writer import default_folder
 
 
 def _count(text: str) -> int:
@@ -36,10 +36,33 @@ def _parser() -> argparse.ArgumentParser:
     add("--scores", action="store_true", help="record token_logprobs in place of logits")
     add("--trace", type=Path, metavar="DIR", help="default: $DIFFTEST_TRACE_DIR or difftest-trace")
     add("--overwrite", action="store_true", help="replace an earlier capture in that folder")
+
+    add = commands.add_parser("server", help="record a server's log-probabilities").add_argument
+    add("url", help="the address of an OpenAI-compatible server, such as http://127.0.0.1:8000")
+    add("--model", metavar="ID|DIR", help="the model that it should run; default: what it says")
+    add("--served-name", metavar="NAME", help="which of its models to ask, if it has several")
+    add("--prompt", action="append", metavar="TEXT", help="repeatable; default: two prompts")
+    add("--max-new-tokens", type=_count, default=32, metavar="N", help="default: 32")
+    add("--trace", type=Path, metavar="DIR", help="default: $DIFFTEST_TRACE_DIR or difftest-trace")
     return parser
 
 
 def _run(given: argparse.Namespace) -> list[str]:
+    if given.command == "server":
+        return _server.run(
+            given.url,
+            given.prompt or _server.PROMPTS,
+            given.trace or Path(os.environ.get("DIFFTEST_TRACE_DIR") or "difftest-trace"),
+            model=given.model,
+            served_name=given.served_name,
+            max_new_tokens=given.max_new_tokens,
+        )
+    try:
+        from . import _convert, _ctranslate2, _name_map
+        from ._writer import default_folder
+    except ModuleNotFoundError as error:
+        packages = "filelock numpy pyyaml safetensors torch"
+        raise CaptureError(f"{error}: {sys.executable} -m pip install {packages}") from error
     if given.command == "convert":
         names = _name_map.load(given.map) if given.map else _name_map.NameMap()
         return _convert.convert(given.dumps, given.trace, names)
