@@ -1,12 +1,14 @@
-//! Lists the Python source that the binary carries, for `support::python`.
+//! Lists the source that the binary carries, for `support::python`.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-/// Each package, within the folder that would be on `sys.path`.
-const PACKAGES: [(&str, &str); 2] = [
+/// Each Python package, within the folder that would be on `sys.path`, and llama.cpp's recorder.
+const PACKAGES: [(&str, &str); 4] = [
     ("tools/capture", "difftest_capture"),
     ("tools/worker", "difftest_worker"),
+    ("tools", "llama.cpp/record"),
+    ("tools", "llama.cpp/src"),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -25,12 +27,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn sources(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    if folder.is_file() {
+        return Ok(vec![folder.to_owned()]);
+    }
     let mut found = Vec::new();
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
+        let extension = path.extension().and_then(|extension| extension.to_str());
         if path.is_dir() {
             found.extend(sources(&path)?);
-        } else if path.extension().is_some_and(|extension| extension == "py") {
+        } else if matches!(extension, Some("py" | "cpp" | "h")) {
             found.push(path);
         }
     }

@@ -42,7 +42,7 @@ pub struct Arguments {
     /// A YAML file of these settings; flags win over it
     #[arg(value_name = "CASE.yaml")]
     case: Option<PathBuf>,
-    /// Another engine to run: a transformers or vLLM script as it is, `vllm serve`, or any that
+    /// Another engine to run: transformers, vLLM, SGLang or llama.cpp as it is, or any that
     /// writes its trace into $DIFFTEST_TRACE_DIR
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
@@ -63,7 +63,7 @@ pub struct Arguments {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     ignore_eos: Option<bool>,
 
-    /// A prompt, for `vllm serve` too; repeat it for a padded batch [default: two prompts]
+    /// A prompt, for vLLM's or SGLang's server too; repeat it for a padded batch [default: two prompts]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = ENGINE)]
     prompt: Vec<String>,
     /// A prompt as token ids, such as 1,2,3; repeatable
@@ -104,7 +104,7 @@ pub struct Arguments {
     /// The most mebibytes to record on each rank [default: 2048]
     #[arg(long, value_name = "N", value_parser = value::mebibytes, help_heading = RECORDING)]
     capture_mib: Option<usize>,
-    /// Leave vLLM's compilation and CUDA graphs on, and record the logits alone
+    /// Leave the engine's compilation, CUDA graphs and fused kernels on, and record the logits alone
     #[arg(long, value_name = "BOOL", value_parser = value::switch, help_heading = RECORDING)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     keep_compiled: Option<bool>,

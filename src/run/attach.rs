@@ -114,7 +114,7 @@ impl Attachment {
         }
         let reason = match self.shared.join("started").exists() {
             true => {
-                "Python ran, but loaded no model with transformers or vLLM. If it starts the engine in another process, pass PYTHONPATH on to that."
+                "Python ran, but loaded no model with transformers, vLLM or SGLang. If it starts the engine in another process, pass PYTHONPATH on to that."
             }
             false => {
                 "No process of Python 3.10 or later took up the capture. It comes through PYTHONPATH: add to that variable without replacing it, leave out Python's -E, -I and -S, and run difftest inside any container."

@@ -32,7 +32,7 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
     let check = |name| Model::check(name, case.revision.as_deref(), reference);
     case.model.as_deref().map(check).transpose()?;
     // Nor a mistyped program an earlier trace.
-    let child = prepare(command)?;
+    let (child, _recorder) = super::llama_cpp::record(prepare(command)?, case)?;
 
     let destination = destination(case)?;
     let folder = std::path::absolute(destination.path())?;
@@ -79,7 +79,8 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
     report.run.python = python;
     let unused =
         (case.prompts.is_some() && !attachment.is_some_and(Attachment::has_served)).then(|| {
-            "The prompts were not sent: only `vllm serve` takes them from difftest.".to_owned()
+            "The prompts were not sent: only vLLM's and SGLang's servers take them from difftest."
+                .to_owned()
         });
     for note in attachment
         .into_iter()
@@ -96,7 +97,7 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
 fn nothing_recorded(mut run: Run, trace: &Trace, attached: &Result<Attachment>) -> Report {
     run.world_size = trace.world_size;
     let doubt = format!(
-        "The command left no tensors. difftest records transformers and vLLM by itself; have any other engine write its trace into the folder that {TRACE_VARIABLE} names."
+        "The command left no tensors. difftest records transformers, vLLM, SGLang and llama.cpp by itself; have any other engine write its trace into the folder that {TRACE_VARIABLE} names."
     );
     let mut report = Report::unjudged(run, doubt);
     report

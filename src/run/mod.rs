@@ -6,6 +6,7 @@ mod command;
 mod ending;
 #[cfg(test)]
 pub mod fixtures;
+mod llama_cpp;
 mod sweep;
 
 use std::fmt;

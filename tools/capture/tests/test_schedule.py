@@ -124,5 +124,5 @@ def test_a_server_that_did_not_answer_cannot_pass(attached, judge):
     folder = attached()
     engine = Engine(folder)
     engine.step({"a": 10}, a=(STORY, [1, 2, 3], 0))
-    (folder / "vllm.unanswered").write_text("It answered with 500.")
+    (folder / "unanswered").write_text("It answered with 500.")
     assert judge(engine.finish())["doubts"] == ["It answered with 500."]

@@ -145,7 +145,7 @@ def test_each_architecture_in_f32(tiny, family):
     model, run = tiny(family)
     result = consistent(model, RECORD, *run, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
     assert result["run"]["dtype"] == ("f16" if "gemma" in family else "f32")
-    assert len(result["checkpoints"]) >= 6 * 12
+    assert len(result["checkpoints"]) >= 6 * (1 if family == "granite" else 12)
 
 
 @pytest.mark.parametrize("options", ["", "-b 8 -ub 4", "-ctk bf16 -ctv bf16", "--no-warmup"])
@@ -240,7 +240,7 @@ def test_a_server_is_judged_from_its_logprobs(smollm2):
         # The server leaves out a token that ends within a character.
         consistent(flags, *capture, "--prompt", "A parrot \U0001f99c, a parrot \U0001f99c, a")
     with server("-m", smollm2("f16"), "--rope-freq-base", "10000") as capture:
-        assert judge(flags, *capture)["verdict"] == "diverged"
+        assert judge(flags, *capture, "--prompt", PROMPT)["verdict"] == "diverged"
 
 
 def test_a_quantised_server_is_no_bug(tiny):

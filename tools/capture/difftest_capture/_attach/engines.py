@@ -24,11 +24,15 @@ PATCHES = {
     "vllm.engine.arg_utils": "vllm:patch_arguments",
     "vllm.v1.worker.worker_base": "vllm:patch_worker",
     "vllm.entrypoints.launchers.launcher": "vllm_server:patch_server",
+    "sglang.srt.server_args": "sglang:patch_arguments",
+    "sglang.srt.managers.tp_worker": "sglang:patch_worker",
+    "sglang.srt.entrypoints.http_server": "sglang_server:patch_server",
 }
 # For each engine, what turns its recording into a trace: `f(recording, trace, ended_well)`. Of
 # several engines in one command, the first here is judged.
 CONVERTERS = {
     "vllm": "vllm_trace:convert",
+    "sglang": "vllm_trace:convert",
     "transformers": "finish:move",
 }
 

@@ -32,7 +32,7 @@ def _begin(result: tuple[str, socket.socket], args: Any, *_: object, **__: objec
 
 def _serve(listener: socket.socket, args: Any) -> None:
     guard = Guard()
-    guard.on_failure = (run.FOLDER / "vllm.unanswered").write_text
+    guard.on_failure = (run.FOLDER / "unanswered").write_text
     guard.run(_send_prompts, listener, args)
     # One rank's answer is enough for a reply, and the others may still be writing.
     time.sleep(1)

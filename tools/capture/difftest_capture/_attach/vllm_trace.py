@@ -1,4 +1,4 @@
-"""Turns the spools of vLLM's workers into a trace."""
+"""Turns the spools of vLLM's or SGLang's workers into a trace."""
 
 import os
 from collections import Counter
@@ -16,14 +16,16 @@ from .._packed import Requests
 from .._writer import Writer
 from . import run
 
-CUT_SHORT = "The last pass was left out, since vLLM was stopped before every rank had finished it."
+CUT_SHORT = (
+    "The last pass was left out, since the engine stopped before every rank had finished it."
+)
 
 
 def convert(recording: Path, trace: Path, ended_well: bool) -> None:
     spools = sorted(recording.iterdir())
     counts = [Counter(kind for kind, _ in _spool.read(x, with_tensors=False)) for x in spools]
     # Ranks must list the same tokens. What a crash left of its last pass may show the cause.
-    unanswered = run.FOLDER / "vllm.unanswered"
+    unanswered = run.FOLDER / "unanswered"
     has_failed = not ended_well or unanswered.exists() or any(count["doubt"] for count in counts)
     reached = [count["begin" if has_failed else "end"] for count in counts if count["begin"]]
     passes = min(reached, default=0)
