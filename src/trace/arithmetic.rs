@@ -28,7 +28,10 @@ impl Arithmetic {
             key != ATTENTION_SUMS || ["f16", "f32"].contains(&text),
             "{text:?} is unknown: use f16 or f32"
         );
-        self.0.insert(key.to_owned(), text.to_owned());
+        // Reproducers copy these, and must not carry a path of the user's machine.
+        if key != "gguf" {
+            self.0.insert(key.to_owned(), text.to_owned());
+        }
         Ok(())
     }
 
