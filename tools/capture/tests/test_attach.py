@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from difftest_capture._attach.transformers_call import _group
 
 MODEL = tiny.GOLDEN / "qwen3"
 SCRIPT = Path(__file__).parent / "scripts" / "transformers_script.py"
@@ -49,6 +50,19 @@ def test_the_ranks_that_share_the_model_are_found(script, way, ranks):
     result = script(way, *["--require=*.partial"] * (ranks > 1), launcher=torchrun())
     assert result["verdict"] == "consistent", result["findings"][:1] or result["doubts"]
     assert result["run"]["world_size"] == ranks
+
+
+def test_a_model_that_was_cut_by_hand_is_shared_by_all_ranks():
+    model = tiny.load("qwen3")
+    assert _group(model, 1, 2) == [1]
+    projection = model.model.layers[0].mlp.up_proj
+    projection.weight.data = projection.weight.data.chunk(2)[1]
+    assert _group(model, 1, 2) == [0, 1]
+
+
+def test_a_script_that_writes_its_own_trace_is_judged_on_that(script):
+    result = script("own trace")
+    assert [checkpoint["name"] for checkpoint in result["checkpoints"]] == ["lm_head"]
 
 
 def test_a_script_that_captures_after_a_warm_up_is_recorded_once(script):

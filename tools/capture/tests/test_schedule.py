@@ -101,6 +101,15 @@ def test_requests_past_the_limit_or_of_unknown_blocks_are_left_out(attached, con
     assert "cached prefix" in str(result["notes"]) and "limit of 32" in str(result["notes"])
 
 
+def test_blocks_that_an_unrecorded_request_took_over_are_not_traced_back(attached, consistent):
+    engine = Engine(attached(tokens=32))
+    engine.step({"a": 10}, a=(STORY, [1, 2, 3], 0))
+    other = STORY[::-1] * 2
+    engine.step({"long": 20}, long=(other, [1, 2, 3, 4, 5], 0))
+    engine.step({"b": 1}, b=(other[:9], [1, 2, 6], 8))
+    assert len(consistent(engine.finish())["generations"]) == 1
+
+
 def test_a_prompt_above_the_limit_is_judged_in_part(attached, consistent):
     engine = Engine(attached(tokens=8))
     engine.step({"a": 10}, a=(STORY, [1, 2, 3], 0))

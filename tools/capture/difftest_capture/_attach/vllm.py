@@ -129,8 +129,8 @@ class Recorder:
         sizes = [getattr(group, "kv_cache_spec", group).block_size for group in groups]
         self._schedule = Schedule(spool, self._limits, sizes, bool(settings.logits_processors))
         self._scheduled: Any = None
-        # Of the pass in progress: its number of tokens, the rows that are kept, and its names.
-        self.tokens = 0
+        # Of the pass in progress: its sizes, the tokens' rows that are kept, and its names so far.
+        self.tokens = self._requests = 0
         self._rows: list[int] = []
         self._names: set[str] = set()
         # The requests that choose a token in it, by their rows in the logits.
@@ -168,8 +168,8 @@ class Recorder:
             except Exception as error:
                 guard.run(self._spool.add, "doubt", f"A pass of vLLM raised {describe(error)}.")
                 raise
-            if self.tokens and not self._is_last_stage:
-                guard.run(self._spool.add, "end")
+            if not self._is_last_stage:
+                guard.run(self._end, None)
             self.tokens = 0
             return result
 

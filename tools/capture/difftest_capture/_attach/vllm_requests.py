@@ -60,10 +60,12 @@ class Schedule:
         for name, blocks, position in zip(
             cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
         ):
+            self._reassign(blocks or (), 0)
             if (request := self._requests.get(name)) and self._goes_on(request, position):
                 for own, more in zip(request.blocks, blocks or (), strict=False):
                     own += more
         for new in scheduled.scheduled_new_reqs:
+            self._reassign(new.block_ids, new.num_computed_tokens)
             if request := self._requests.get(new.req_id):
                 # The newer runner is sent a preempted request anew.
                 self._goes_on(request, None)
@@ -94,6 +96,13 @@ class Schedule:
         if rows:
             self._spool.add("begin", ids[rows].tolist(), positions, kept)
         return rows, choosers
+
+    def _reassign(self, blocks: Any, cached: int) -> None:
+        """Blocks past the `cached` positions are to be overwritten, whoever had them before."""
+        for group, (ids, size) in enumerate(zip(blocks, self._block_sizes, strict=False)):
+            if fresh := set(ids[cached // size :]):
+                for request in self._requests.values():
+                    request.blocks[group] = [-1 if x in fresh else x for x in request.blocks[group]]
 
     def _goes_on(self, request: _Request, position: int | None) -> bool:
         if position != request.position and request.position < request.end:

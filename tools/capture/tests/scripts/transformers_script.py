@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 name, way, out = sys.argv[1:]
 rank = int(os.environ.get("RANK", 0))
@@ -21,6 +22,10 @@ decoding = {"max_new_tokens": 6, "eos_token_id": None}
 
 if way == "forward":
     result = model(**inputs).logits.argmax(-1)
+elif way == "own trace":
+    result = model(**inputs).logits
+    path = Path(os.environ["DIFFTEST_TRACE_DIR"], "rank0.safetensors")
+    save_file(inputs | {"lm_head": result}, path, {"model": name})
 elif way == "captured":
     model.generate(prompts[:1, :3], **decoding)
     from difftest_capture import capture

@@ -22,4 +22,4 @@ if __name__ == "__main__":
     for prompts in [story, story[9:14]], [[*story, *story[:3]]]:
         tokens = [{"prompt_token_ids": prompt} for prompt in prompts]
         for output in llm.generate(tokens, SamplingParams(**json.loads(sampling))):
-            print("cached", output.num_cached_tokens, "chose", output.outputs[0].token_ids)
+            print(f"cached {output.num_cached_tokens} chose {output.outputs[0].token_ids}")
