@@ -25,16 +25,19 @@ class Difftest:
 
     def run(self, *arguments: str) -> Report:
         """A run that gives no report has the verdict `error`, with the cause as its doubt."""
-        done = subprocess.run(
-            [self.binary, "layer-by-layer", "--format", "json", *arguments],
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_SECONDS,
-            env=os.environ | {"DIFFTEST_PYTHON": str(self.python)},
-        )
-        if done.returncode in (0, 1, 3):
-            return dict(json.loads(done.stdout))
-        cause = f"exit {done.returncode}: {done.stderr.strip()[-400:]}"
+        try:
+            done = subprocess.run(
+                [self.binary, "layer-by-layer", "--format", "json", *arguments],
+                capture_output=True,
+                text=True,
+                timeout=TIMEOUT_SECONDS,
+                env=os.environ | {"DIFFTEST_PYTHON": str(self.python)},
+            )
+            if done.returncode in (0, 1, 3):
+                return dict(json.loads(done.stdout))
+            cause = f"exit {done.returncode}: {done.stderr.strip()[-400:]}"
+        except subprocess.TimeoutExpired:
+            cause = f"no result in {TIMEOUT_SECONDS} s"
         return {"verdict": "error", "doubts": [cause], "findings": [], "checkpoints": []}
 
 
