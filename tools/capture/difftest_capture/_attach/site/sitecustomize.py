@@ -3,7 +3,7 @@
 Any Python may run it, however old. It then runs the `sitecustomize` that it stands in front of.
 """
 # pathlib would add milliseconds to the start of every process.
-# ruff: noqa: PTH100, PTH120, UP036
+# ruff: noqa: PTH100, PTH120
 
 import os
 import sys
