@@ -20,6 +20,12 @@ def test_it_is_consistent_and_a_planted_error_is_located(difftest, tmp_path, nam
     assert line["generate-planted"]["verdict"] == "diverged"
 
 
+def test_a_model_that_masks_its_activations_only_if_there_is_padding(difftest, tmp_path):
+    model = tiny.load(tiny.build("qwen3_next", tmp_path / "model"))
+    report = difftest.judge(runs.trace(model, tmp_path / "trace", lengths=(9,)))
+    assert report["verdict"] == "consistent", report["doubts"]
+
+
 def test_the_real_gpt2(difftest, tmp_path):
     model, module = tiny.load("openai-community/gpt2"), "transformer.h.7.mlp.c_proj"
     line = survey.try_model(model, difftest, tmp_path, ["forward"], "", module)

@@ -28,6 +28,17 @@ class Cuts:
     def add(self, mark: Mark) -> None:
         self._by_value.setdefault(mark.value, []).append(mark)
 
+    def preferring(self, own: list[Mark]) -> "Cuts":
+        """Without the marks that repeat one of `own`, as a masked copy does with no padding."""
+        places, other = {(mark.value, mark.position) for mark in own}, Cuts()
+        other._by_value = self._by_value | {
+            value: [
+                x for x in self._by_value[value] if x in own or (value, x.position) not in places
+            ]
+            for value, _ in places
+        }
+        return other
+
     def latest(self, value: Value, position: int, but: Mark) -> Mark | None:
         marks = self._by_value.get(value, ())
         earlier = (x for x in marks if x.position <= position and x is not but)

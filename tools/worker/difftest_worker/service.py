@@ -33,9 +33,9 @@ class Pass:
         self.program = cache(self._program)
 
     def _program(self, name: str) -> Program:
-        mark = self._tape.marks.get(name)
-        program = mark and Program(self._tape, self._cuts, mark)
-        known = {x.names[0] for x in self._outline.nodes[name].inputs}
+        marks, known = self._tape.marks, {x.names[0] for x in self._outline.nodes[name].inputs}
+        cuts = self._cuts.preferring([marks[x] for x in (name, *known) if x in marks])
+        program = Program(self._tape, cuts, marks[name]) if name in marks else None
         if not program or not known.issuperset(x.name for x in program.inputs):
             raise Refusal(
                 f"the model computes {name} from other values on these inputs than on short ones, "
