@@ -88,4 +88,7 @@ def _runnable(folder: Path) -> Any:
 def _draw_module(model: Any, trace: Path, seed: str) -> str:
     modules = dict(model.named_modules())
     names = [name for name, value in runs.read(trace).items() if name in modules and value.any()]
-    return random.Random(seed).choice([x for x in names if any(map(str.isdigit, x.split(".")))])
+    in_blocks = [x for x in names if any(map(str.isdigit, x.split(".")))]
+    if not in_blocks:
+        raise ValueError("the capture recorded nothing within its blocks")
+    return random.Random(seed).choice(in_blocks)

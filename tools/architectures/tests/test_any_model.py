@@ -12,7 +12,7 @@ NATIVE = {
 }
 
 
-@pytest.mark.parametrize("name", [*survey.MIXTURES, "gpt2", "seq2seq-bart"])
+@pytest.mark.parametrize("name", [*survey.MIXTURES, "gpt2", "seq2seq-bart", "zaya"])
 def test_it_is_consistent_and_a_planted_error_is_located(difftest, tmp_path, name):
     model = tiny.load(tiny.build(name, tmp_path / "model"))
     line = survey.try_model(model, difftest, tmp_path, ["generate"], name)

@@ -29,14 +29,12 @@ class Cuts:
         self._by_value.setdefault(mark.value, []).append(mark)
 
     def preferring(self, own: list[Mark]) -> "Cuts":
-        """Without the marks that repeat one of `own`, as a masked copy does with no padding."""
-        places, other = {(mark.value, mark.position) for mark in own}, Cuts()
-        other._by_value = self._by_value | {
-            value: [
-                x for x in self._by_value[value] if x in own or (value, x.position) not in places
-            ]
-            for value, _ in places
-        }
+        """With `own`, and without marks that repeat them, as a masked copy does with no padding."""
+        other = Cuts()
+        other._by_value = self._by_value.copy()
+        for mark in own:
+            known = other._by_value.get(mark.value, ())
+            other._by_value[mark.value] = [mark, *(x for x in known if x.position != mark.position)]
         return other
 
     def latest(self, value: Value, position: int, but: Mark) -> Mark | None:

@@ -34,14 +34,18 @@ class Pass:
 
     def _program(self, name: str) -> Program:
         marks, known = self._tape.marks, {x.names[0] for x in self._outline.nodes[name].inputs}
-        cuts = self._cuts.preferring([marks[x] for x in (name, *known) if x in marks])
-        program = Program(self._tape, cuts, marks[name]) if name in marks else None
-        if not program or not known.issuperset(x.name for x in program.inputs):
-            raise Refusal(
-                f"the model computes {name} from other values on these inputs than on short ones, "
-                "so that it cannot be replayed in parts: judge a shorter prompt"
-            )
-        return program
+        inputs = [marks[x] for x in sorted(known) if x in marks]
+        # The outline is of the model in f32, where a cast makes no other value.
+        uncast = [x for x in map(self._tape.before_cast, inputs) if x]
+        for wider in ([], uncast) if name in marks else ():
+            cuts = self._cuts.preferring([marks[name], *inputs, *wider])
+            program = Program(self._tape, cuts, marks[name])
+            if known.issuperset(x.name for x in program.inputs):
+                return program
+        raise Refusal(
+            f"the model computes {name} from other values on these inputs than on short ones, "
+            "so that it cannot be replayed in parts: judge a shorter prompt"
+        )
 
 
 class Service:

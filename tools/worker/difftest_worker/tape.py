@@ -1,7 +1,7 @@
 """A forward pass as the list of PyTorch's operations that it consists of."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -84,6 +84,14 @@ class Tape:
     marks: dict[str, Mark] = field(default_factory=dict)
     # For each root, the operations that write to it in place.
     writes: defaultdict[Value, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def before_cast(self, mark: Mark) -> Mark | None:
+        """The mark on the wider value that its own is a cast of, such as a residual in f32."""
+        cast = self.operations[mark.value.producer]
+        source = cast.args[0] if cast.name == "_to_copy" else None
+        if not isinstance(source, Value) or source.root in self.writes:
+            return None
+        return replace(mark, value=source, position=source.producer + 1)
 
 
 class Recorder(TorchDispatchMode):
