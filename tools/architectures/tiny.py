@@ -18,7 +18,9 @@ SEQ2SEQ = [SEQ2SEQ_PREFIX + x for x in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL
 MOST_WEIGHTS = 30_000_000
 
 
-def build(name: str, folder: Path, size: Size | None = None, seed: int = 0) -> Path:
+def build(
+    name: str, folder: Path, size: Size | None = None, seed: int = 0, **settings: object
+) -> Path:
     """Saves a model of the type `name` in `folder`."""
     default = transformers.AutoConfig.for_model(name.removeprefix(SEQ2SEQ_PREFIX))
     small = shrink(default.to_dict(), size or Size())
@@ -32,7 +34,7 @@ def build(name: str, folder: Path, size: Size | None = None, seed: int = 0) -> P
         # BERT and its kin attend causally only when told to.
         small |= {"is_decoder": True} if "is_decoder" in small else {}
     text = small.get("text_config") or small
-    text |= CORRECTIONS.get(text["model_type"], {})
+    text |= CORRECTIONS.get(text["model_type"], {}) | settings
     config = type(default).from_dict(small)
     with torch.device("meta"):
         weights = sum(x.numel() for x in auto.from_config(config).parameters())

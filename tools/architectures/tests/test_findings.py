@@ -15,9 +15,7 @@ MIXTURE = "model.layers.1.mlp"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.build(
-        "qwen3_moe", tmp_path_factory.mktemp("model"), settings={"norm_topk_prob": True}
-    )
+    return tiny.build("qwen3_moe", tmp_path_factory.mktemp("model"), norm_topk_prob=True)
 
 
 @pytest.fixture
@@ -92,7 +90,7 @@ def test_near_ties_are_counted_where_the_ids_are_not_recorded(difftest, model, t
     ],
 )
 def test_a_setting_that_the_engine_ignores(difftest, tmp_path, name, setting, used):
-    folder = tiny.build(name, tmp_path / "model", settings={setting: used["stated"]})
+    folder = tiny.build(name, tmp_path / "model", **{setting: used["stated"]})
     trace = runs.trace(tiny.load(folder, **{setting: used["used"]}), tmp_path / "trace")
     findings = difftest.judge(trace)["findings"]
     assert {finding["cause"] for finding in findings} == {"config-setting"}

@@ -38,6 +38,12 @@ def test_the_first_generate_is_judged_and_its_result_is_unchanged(script, tmp_pa
     assert (tmp_path / "out").read_text() == str(alone.tolist())
 
 
+def test_a_warm_up_is_no_pass(script):
+    result = script("warmed up")
+    assert result["verdict"] == "inconclusive"
+    assert "warm-up" in result["doubts"][0]
+
+
 def test_a_forward_pass_is_cut_to_the_limit(script, read, tmp_path):
     result = script("forward", "--capture-tokens=6", "--save-trace", tmp_path / "trace")
     assert result["verdict"] == "consistent", result["doubts"]

@@ -12,7 +12,12 @@ from . import run
 from .engines import CONVERTERS, load
 from .guard import EngineCall, Guard
 
-LATER = "Only the first generate or forward pass was recorded. The script ran more."
+LATER = (
+    "Only the first generate or forward pass was recorded. The script ran more: to judge another, "
+    "remove those before it, or wrap it in difftest_capture.capture."
+)
+# A first call with no more positions than this is taken for a warm-up, if another follows.
+WARM_UP_POSITIONS = 4
 
 _first = threading.Lock()
 # That of the first call, from its end until the next call.
@@ -57,7 +62,11 @@ def _call(model: Any, method: str, original: Any, args: Any, kwargs: dict[str, A
                 _writers.extend(filter(None, [recording.writer]))
                 return result
         elif _writers:
-            Guard().run(_writers.pop().note, LATER)
+            writer = _writers.pop()
+            if 0 < writer.recorded <= WARM_UP_POSITIONS < writer.limits.tokens:
+                Guard().run(writer.doubt, f"The call that was judged looks like a warm-up. {LATER}")
+            else:
+                Guard().run(writer.note, LATER)
     return original(model, *args, **kwargs)
 
 

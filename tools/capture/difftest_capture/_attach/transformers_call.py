@@ -129,6 +129,8 @@ class _LimitedWriter(Writer):
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         run_id = os.environ.get("DIFFTEST_RUN_ID")
         super().__init__(folder, rank, world_size, run_id=run_id, marks_done=True)
+        # The positions so far.
+        self.recorded = 0
 
     def limit(self, model: Any, given: dict[str, Any]) -> None:
         """`given` are the arguments of the call, by name."""
@@ -158,6 +160,7 @@ class _LimitedWriter(Writer):
             self.note(self.limits.note)
         if kept.numel():
             self.limits.spend(kept.nbytes)
+            self.recorded = max(self.recorded, (position or 0) + kept.shape[1])
             super().write(name, kept, position)
 
 

@@ -32,6 +32,9 @@ elif way == "captured":
 
     with capture(model, engine="the script's own"):
         result = model.generate(**inputs, **decoding)
+elif way == "warmed up":
+    model(prompts[:1, :1])
+    result = model.generate(**inputs, **decoding)
 else:
     result = model.generate(**inputs, **decoding)
     model.generate(prompts[:1, :3], **decoding)
