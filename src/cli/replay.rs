@@ -26,7 +26,7 @@ pub struct Arguments {
     /// The folder that --report wrote
     #[arg(value_name = "REPORT-DIR")]
     report: PathBuf,
-    /// The model, if its weights were too large for the report [default: the one it names]
+    /// The model, if the report does not hold its weights [default: the one it names]
     #[arg(long, value_name = "ID|DIR")]
     model: Option<String>,
     /// Let transformers run the code in the model's repository

@@ -272,6 +272,10 @@ impl Recorded for ReplayContext<'_> {
         self.precision
     }
 
+    fn cuts_toward_zero(&self) -> bool {
+        self.recording.trace.metadata.arithmetic.cuts_toward_zero()
+    }
+
     fn precision_of(&self, id: NodeId) -> Precision {
         self.record(id).map_or(self.precision, |record| {
             self.precision.min(record.storage().into())

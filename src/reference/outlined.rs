@@ -290,7 +290,16 @@ impl Flow<'_> {
         let is_cross = split
             .iter()
             .any(|&at| self.0[at].sequence != module.sequence);
-        let kind = match heads {
+        let has_softmax = has(|op| {
+            matches!(
+                op,
+                ModuleOp::Module {
+                    has_softmax: true,
+                    ..
+                }
+            )
+        });
+        let kind = match heads.filter(|_| has_softmax) {
             Some(_) if is_cross => kinds::CROSS_ATTENTION,
             Some(_) => kinds::SELF_ATTENTION,
             None if has(|op| matches!(op, ModuleOp::Module { mixes: true, .. })) => "token mixer",

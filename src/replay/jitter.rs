@@ -32,6 +32,11 @@ pub struct Jitter {
     /// The absolute error of a subnormal number.
     floor: f32,
     truncates: bool,
+    /// The kernels cut their results toward zero, or some do.
+    shrinks: bool,
+    /// The mean relative loss of that, at this place.
+    #[serde(skip)]
+    shrink: f32,
     /// The inputs of a dot product come unmoved, and their moves are made in its sum.
     #[serde(skip)]
     covers_inputs: bool,
@@ -46,6 +51,8 @@ impl Jitter {
         unit: 0.0,
         floor: 0.0,
         truncates: false,
+        shrinks: false,
+        shrink: 0.0,
         covers_inputs: false,
         seed: 0,
         stretch: 1.0,
@@ -77,6 +84,17 @@ impl Jitter {
         }
     }
 
+    /// For an engine whose kernels may cut their results toward zero.
+    pub fn shrinking(self, shrinks: bool) -> Self {
+        Self { shrinks, ..self }.with_shrink()
+    }
+
+    /// Cutting takes 0.72 of the unit roundoff on average. Each place takes from none to twice that.
+    fn with_shrink(self) -> Self {
+        let shrink = f32::from(self.shrinks) * 1.44 * self.unit * (self.stretch - 1.0);
+        Self { shrink, ..self }
+    }
+
     #[inline(always)]
     pub fn is_exact(&self) -> bool {
         self.unit == 0.0
@@ -102,6 +120,7 @@ impl Jitter {
             stretch,
             ..*self
         }
+        .with_shrink()
     }
 
     /// A choice below `count` that engines make differently, such as the first rank of a sum.
@@ -124,7 +143,7 @@ impl Jitter {
         if self.is_exact() {
             x
         } else {
-            x + self.phase(x) * (self.unit * x.abs() + self.floor)
+            x + (self.phase(x) * (self.unit * x.abs() + self.floor) - self.shrink * x)
         }
     }
 

@@ -30,6 +30,9 @@ pub trait Recorded: Sync {
     /// What the run was computed in.
     fn precision(&self) -> Precision;
 
+    /// Whether its kernels are known to cut results toward zero.
+    fn cuts_toward_zero(&self) -> bool;
+
     /// The precision of a recorded value: the run's, unless it was saved more coarsely.
     fn precision_of(&self, id: NodeId) -> Precision;
 
@@ -289,7 +292,7 @@ impl<'m> Replay<'m> {
             let change = variant.override_at(run, id);
             let count = run.graph().nodes[id].inputs.len()
                 + usize::from(change.is_some_and(OpOverride::reads_residual));
-            let jitter = variant.jitter(run.precision(), id, 0);
+            let jitter = (variant.jitter(run.precision(), id, 0)).shrinking(run.cuts_toward_zero());
             let call = Call {
                 inputs: inputs
                     .iter()

@@ -156,9 +156,9 @@ fn reproduction(filed: &Filed, case: &Case) -> Vec<Block> {
              network:"
         }
         Reproducer::WeightsByHash => {
-            "The report's folder holds the failing operation, with the prompts. Its weights are too \
-             large and are named by revision and hash, so this needs the model. From within the \
-             folder, it reaches the same finding:"
+            "The report's folder holds the failing operation, with the prompts. Its weights are \
+             named by their hashes, so this needs the model: add --model if that is not on the hub. \
+             From within the folder, it reaches the same finding:"
         }
     };
     blocks.extend([

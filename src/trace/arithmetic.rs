@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use crate::support::dtype::Precision;
 
 const ATTENTION_SUMS: &str = "attention_sums";
+const ROUNDING: &str = "rounding";
 /// The keys that list formats, each with what is held in them.
 const FORMATS: [(&str, &str); 3] = [
     ("weight_types", "weights"),
@@ -20,13 +21,18 @@ pub struct Arithmetic(pub BTreeMap<String, String>);
 
 impl Arithmetic {
     pub fn has_key(key: &str) -> bool {
-        [ATTENTION_SUMS, "gguf"].contains(&key) || FORMATS.iter().any(|(known, _)| *known == key)
+        [ATTENTION_SUMS, ROUNDING, "gguf"].contains(&key)
+            || FORMATS.iter().any(|(known, _)| *known == key)
     }
 
     pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
         ensure!(
             key != ATTENTION_SUMS || ["f16", "f32"].contains(&text),
             "{text:?} is unknown: use f16 or f32"
+        );
+        ensure!(
+            key != ROUNDING || ["nearest", "toward_zero"].contains(&text),
+            "{text:?} is unknown: use nearest or toward_zero"
         );
         // Reproducers copy these, and must not carry a path of the user's machine.
         if key != "gguf" {
@@ -38,6 +44,11 @@ impl Arithmetic {
     /// Whether attention's running sum over the keys is kept in f16.
     pub fn sums_attention_in_f16(&self) -> bool {
         self.0.get(ATTENTION_SUMS).is_some_and(|sums| sums == "f16")
+    }
+
+    /// Whether kernels may cut their results toward zero, in place of rounding them.
+    pub fn cuts_toward_zero(&self) -> bool {
+        self.0.get(ROUNDING).is_some_and(|way| way == "toward_zero")
     }
 
     /// Why the run cannot be judged, if it uses a format that replay does not have.

@@ -16,6 +16,9 @@ pub fn of(context: &ReplayContext, reordered: &[NodeId], first: Option<&Finding>
         format!("The reference is transformers {version}, on {device}. A bug that it shares with the engine cannot show.")
     }));
     notes.extend_from_slice(&context.recording.notes);
+    if context.cuts_toward_zero() {
+        notes.push(format!("The engine's kernels cut their results toward zero, and do not round them to the nearest {}. That is counted as rounding, so a wrong scale must be larger to show.", context.precision));
+    }
     if !context.sharding.set_aside.is_empty() {
         let names = list(
             context

@@ -363,7 +363,7 @@ impl<'m> Comparator<'m> {
             }
         };
         let mut trials: Vec<Trial> = views.into_par_iter().map(screen).collect();
-        let dtype = context.precision.storage();
+        let dtype = truncatable(context);
         let is_clear = trials.iter().all(|Trial { measured, .. }| {
             let limits = least.screen(&measured.replays);
             measured.scores.over(limits).largest() <= 1.0
@@ -411,7 +411,7 @@ impl<'m> Comparator<'m> {
                 if seen == MEASURING {
                     let observed = &trial.view.observed;
                     trial.measured = estimator.measure(observed, expected, Some(deviations), &[]);
-                    trial.sawtooth = trial.suspect_sawtooth(context.precision.storage());
+                    trial.sawtooth = trial.suspect_sawtooth(truncatable(context));
                 }
             }
         };
@@ -420,6 +420,14 @@ impl<'m> Comparator<'m> {
             replay.compute(context, id)?.iter().for_each(&mut take);
         }
         Ok(())
+    }
+}
+
+/// The format in which truncation would be a finding. In f32 it never is.
+fn truncatable(context: &ReplayContext) -> Dtype {
+    match context.cuts_toward_zero() {
+        true => Dtype::F32,
+        false => context.precision.storage(),
     }
 }
 
@@ -438,7 +446,7 @@ impl Trial {
             ..
         } = self.measured;
         let (observed, over) = (&*view.observed, scores.over(limits));
-        let truncated = truncation::bit_for_bit(observed, &expected, context.precision.storage())
+        let truncated = truncation::bit_for_bit(observed, &expected, truncatable(context))
             .or_else(|| self.sawtooth?.evidence());
         // The test that describes the error best comes first: any large error fails the others too.
         let failed = [

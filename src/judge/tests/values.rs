@@ -196,6 +196,12 @@ fn truncation_is_found() {
     let finding = dump.first_finding();
     assert_eq!(finding.checkpoint.as_deref(), Some(LAYER));
     assert!(finding.symptom.contains("cut off"), "{}", finding.symptom);
+    let arithmetic = &mut dump.metadata.arithmetic;
+    arithmetic.set("rounding", "toward_zero").unwrap();
+    let report = dump.judge();
+    let mut findings = report.findings.iter();
+    assert!(findings.all(|finding| finding.checkpoint.as_deref() != Some(LAYER)));
+    assert!(report.notes.concat().contains("toward zero"));
 }
 
 #[test]

@@ -63,6 +63,8 @@ pub enum ModuleOp {
         chooses: bool,
         /// It multiplies activations with each other, as attention does.
         attends: bool,
+        /// Linear attention and state-space layers have none.
+        has_softmax: bool,
     },
 }
 

@@ -42,8 +42,17 @@ def judge(flags, command, **variables):
     return json.loads(ended.stdout) | {"printed": ended.stderr}
 
 
-def script(**arguments):
-    return [PYTHON, SCRIPTS / "sglang_script.py", SMOLLM2, json.dumps(CPU | arguments)]
+def script(model=SMOLLM2, **arguments):
+    if model != SMOLLM2:
+        arguments |= {"skip_tokenizer_init": True, "context_length": 512}
+    return [PYTHON, SCRIPTS / "sglang_script.py", model, json.dumps(CPU | arguments)]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    subprocess.run([PYTHON, SCRIPTS / "tiny_model.py", folder, "llama"], check=True)
+    return folder / "llama"
 
 
 def assert_consistent(result):
@@ -53,14 +62,21 @@ def assert_consistent(result):
     assert "set aside" not in str(result["notes"])
 
 
-@pytest.mark.parametrize("arguments", [{"chunked_prefill_size": 8}, RANKS, {"pp_size": 2}], ids=str)
+@pytest.mark.parametrize("arguments", [{"chunked_prefill_size": 8}, RANKS], ids=str)
 def test_a_script_is_consistent(arguments):
     result = judge([], script(**arguments))
     assert_consistent(result)
     assert result["run"]["model"] == SMOLLM2
-    assert result["run"]["world_size"] == arguments.get("tp_size", arguments.get("pp_size", 1))
+    assert result["run"]["world_size"] == arguments.get("tp_size", 1)
     assert "cached 12" in result["printed"] and len(result["generations"]) == 3
     assert "model.layers.29.self_attn.k_proj" in {x["name"] for x in result["checkpoints"]}
+
+
+def test_pipeline_stages(tiny):
+    # SGLang itself fails on a model whose head is tied, as SmolLM2's is.
+    result = judge([], script(tiny, pp_size=2))
+    assert_consistent(result)
+    assert result["run"]["world_size"] == 2
 
 
 def test_bugs_are_located_and_named():
@@ -70,8 +86,8 @@ def test_bugs_are_located_and_named():
     assert causes == {("3", "missing-all-reduce"), ("20", "gate-up-swapped")}
 
 
-def test_keeping_the_graphs_records_only_logits():
-    result = judge(["--keep-compiled"], script())
+def test_keeping_the_graphs_records_only_logits(tiny):
+    result = judge(["--keep-compiled"], script(tiny))
     assert result["verdict"] == "consistent"
     assert [x["name"] for x in result["checkpoints"]] == ["lm_head"]
 

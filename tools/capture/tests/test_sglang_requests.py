@@ -48,16 +48,15 @@ def scheduler(attached, llama):
 
 def test_a_hit_is_copied_from_the_request_that_computed_it(scheduler):
     assert scheduler.step(b=([], [1, 2, 3]), a=([], [4, 5])) == ([0, 1, 2, 3, 4], {0: "b"})
-    # The cache has kept b's copy of the two tokens that they share.
-    assert scheduler.step(a=([1, 2], [6])) == ([0], {0: "a"})
-    assert scheduler.step(c=([1, 2, 6], [7])) == ([0], {0: "c"})
+    assert scheduler.step(a=([4, 5], [6])) == ([0], {0: "a"})
+    assert scheduler.step(c=([4, 5, 6], [7])) == ([0], {0: "c"})
     assert scheduler.entries("reuse") == [["c", [5, 9, 13], "a"]]
     assert not scheduler.entries("note")
 
 
-def test_keys_of_another_pass_are_not_taken_for_a_requests_own(scheduler):
-    scheduler.step(a=([], [1, 2, 3]))
-    scheduler.step(b=([], [4, 5, 6]))
+def test_keys_of_another_request_are_not_taken_for_its_own(scheduler):
+    scheduler.step(a=([], [1, 2, 3]), b=([], [4, 5, 6]))
+    # The cache has kept a's copy of the two tokens that they share.
     assert scheduler.step(b=([1, 2, 6], [7]), a=([1, 2, 3], [8])) == ([1], {1: "a"})
     assert scheduler.step(c=([4, 5, 3], [9])) == ([], {})
     assert scheduler.entries("note") == [[INTERRUPTED], [UNKNOWN_PREFIX]]

@@ -74,6 +74,8 @@ class Jitter:
     floor: float
     # Products may lose their factors' last bits, as in TF32.
     truncates: bool
+    # Other results may be cut toward zero.
+    shrinks: bool
     seed: int
     # Attention keeps its running sum over the keys in f16.
     sums_in_f16: bool
@@ -146,7 +148,8 @@ class Arithmetic:
     def _moved(self, x: Tensor, unit: float, floor: float) -> Tensor:
         phase = self._phase(x)
         # As a factor, so that a mask's infinities stay infinite.
-        moved = x * phase.mul(unit).add_(1)
+        shrinks = self._jitter is not None and self._jitter.shrinks and unit == self._jitter.unit
+        moved = x * phase.mul(unit).add_(1 - 1.44 * unit * self._random.random() if shrinks else 1)
         return moved.add_(phase, alpha=floor) if floor else moved
 
     def _moved_table(self, x: Tensor, unit: float) -> Tensor:

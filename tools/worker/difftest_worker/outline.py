@@ -116,6 +116,7 @@ class Outline:
             "mixes": self._mixes(node, program),
             "chooses": program.chooses,
             "attends": any(_is_attention(op) for op in work),
+            "has_softmax": any("softmax" in op.name for op in work),
         }
         self._by_name[mark.name], self._programs[mark.name] = node, program
         return True

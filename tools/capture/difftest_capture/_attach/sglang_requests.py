@@ -31,8 +31,10 @@ UNUSUAL = (
 UNKNOWN_PREFIX = "A request was not recorded: its cached prefix came from no one recorded request."
 INTERRUPTED = (
     "A request was recorded only until it was retracted, or its keys and values were exchanged "
-    "for those of an earlier pass."
+    "for another request's."
 )
+# What a slot of the cache holds: the number of the pass that filled it, and the slot.
+Entry = tuple[int, int]
 
 
 @dataclass
@@ -40,9 +42,9 @@ class _Request:
     prompt: int
     # The position at which its recording stops.
     end: int
-    # For each position so far: its token, and the pass that computed its keys and values.
+    # For each position so far: its token, and its keys and values.
     tokens: list[int]
-    passes: list[int | None]
+    entries: list[Entry]
     is_running: bool = True
 
 
@@ -65,7 +67,8 @@ class Schedule:
         that choose a token.
         """
         self._pass += 1
-        self._filled |= dict.fromkeys(inputs.out_cache_loc.tolist(), self._pass)
+        slots = inputs.out_cache_loc.tolist()
+        self._filled |= dict.fromkeys(slots, self._pass)
         ids, ends, pools = (
             x.tolist() for x in (inputs.input_ids, inputs.seq_lens, inputs.req_pool_indices)
         )
@@ -83,7 +86,7 @@ class Schedule:
                     rows += range(offset, offset + taken)
                     positions += range(start, start + taken)
                     request.tokens += ids[offset : offset + taken]
-                    request.passes += [self._pass] * taken
+                    request.entries += [(self._pass, x) for x in slots[offset : offset + taken]]
                 if taken == length and start + length >= request.prompt:
                     choosers[place] = given.rid
                 if taken < length:
@@ -99,9 +102,9 @@ class Schedule:
     def _request(self, given: Any, pool: int, start: int) -> _Request | None:
         """The request, if it is recorded and has its own first `start` positions in the cache."""
 
-        def cached() -> list[int | None]:
+        def cached() -> list[Entry]:
             slots = self._pool.req_to_token[pool, :start].tolist()
-            return [self._filled.get(slot) for slot in slots]
+            return [(self._filled.get(slot, 0), slot) for slot in slots]
 
         if given.rid not in self._requests:
             self._requests[given.rid] = None
@@ -110,14 +113,14 @@ class Schedule:
             ):
                 self._note(reason)
         request = self._requests[given.rid]
-        # The radix cache keeps one copy of a prefix that two requests computed. Those of one pass
-        # are equal, and those of two passes differ by their roundings.
-        if request and request.is_running and cached() != request.passes:
+        # The radix cache keeps one copy of a prefix that two requests computed. The two differ by
+        # their roundings, even in one pass: an all-reduce's order depends on the row.
+        if request and request.is_running and cached() != request.entries:
             request.is_running = False
             self._note(INTERRUPTED)
         return request if request and request.is_running else None
 
-    def _admit(self, given: Any, cached: list[int | None]) -> str | None:
+    def _admit(self, given: Any, cached: list[Entry]) -> str | None:
         """Returns the reason, if it is left out."""
         tokens, sampling, limits = list(given.origin_input_ids), given.sampling_params, self._limits
         extras = given.lora_id, given.multimodal_inputs, given.input_embeds, sampling.beam_width
@@ -132,7 +135,7 @@ class Schedule:
         sources = [
             name
             for name, other in self._requests.items()
-            if other and other.passes[:hit] == cached and other.tokens[:hit] == tokens[:hit]
+            if other and other.entries[:hit] == cached and other.tokens[:hit] == tokens[:hit]
         ]
         if hit and not sources:
             return UNKNOWN_PREFIX

@@ -1,5 +1,6 @@
 """Records the passes of a vLLM worker, with either of its model runners."""
 
+import platform
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,8 @@ class Recorder:
         self._model = runner.get_model()
         spool.add("declare", _identity(settings) | {"engine": f"vLLM {vllm.__version__}"})
         spool.add("declare", precision(self._model))
+        if _cuts_toward_zero(runner.device, settings.dtype):
+            spool.add("declare", {"rounding": "toward_zero"})
 
         self._limits = Limits(settings.hf_text_config, settings.dtype.itemsize, ranks, stages)
         groups = runner.kv_cache_config.kv_cache_groups
@@ -223,6 +226,12 @@ class Recorder:
 
     def mixture(self, name: str) -> None:
         self._spool.add("mixture", name)
+
+
+def _cuts_toward_zero(device: torch.device, dtype: torch.dtype) -> bool:
+    """Where an x86 CPU has no instruction that rounds to bf16, vLLM's kernels drop the low bits."""
+    is_x86 = device.type == "cpu" and platform.machine() == "x86_64"
+    return is_x86 and dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
 
 
 def _identity(settings: Any) -> dict[str, str | None]:
