@@ -81,6 +81,18 @@ impl Case {
         self
     }
 
+    /// What a trace's engine quantises its products' inputs to, spelt as for `--activations`.
+    pub fn activations(mut self, format: impl Into<String>) -> Self {
+        self.0.activations = Some(format.into());
+        self
+    }
+
+    /// What it keeps keys and values in, spelt as for `--kv-cache`.
+    pub fn kv_cache(mut self, format: impl Into<String>) -> Self {
+        self.0.kv_cache = Some(format.into());
+        self
+    }
+
     /// Adds a bug to difftest's engine, spelt as for `--inject`.
     pub fn inject(mut self, fault: impl Into<String>) -> Self {
         self.0.inject.push(fault.into());
@@ -116,6 +128,14 @@ impl Case {
         if let Some(tokens) = self.0.max_new_tokens {
             value::new_tokens(&tokens.to_string()).context("max_new_tokens")?;
         }
+        (self
+            .0
+            .activations
+            .as_deref()
+            .map(value::activations)
+            .transpose())
+        .context("activations")?;
+        (self.0.kv_cache.as_deref().map(value::kv_cache).transpose()).context("kv_cache")?;
         Ok(())
     }
 }

@@ -50,6 +50,7 @@ mod judge;
 mod launch;
 mod model;
 mod outcome;
+mod quantisation;
 mod reference;
 mod replay;
 mod report;

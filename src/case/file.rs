@@ -12,7 +12,7 @@ use super::{Case, Command, Prompts, value};
 use crate::support::limits;
 use crate::support::text;
 
-const KEYS: [&str; 22] = [
+const KEYS: [&str; 24] = [
     "model",
     "revision",
     "reference",
@@ -23,6 +23,8 @@ const KEYS: [&str; 22] = [
     "padding",
     "tp",
     "dtype",
+    "activations",
+    "kv_cache",
     "device",
     "transport",
     "inject",
@@ -104,6 +106,8 @@ impl Case {
             "padding" => self.padding = Some(value::padding(name(node)?)?),
             "tp" => self.tp = Some(value::ranks(name(node)?)?),
             "dtype" => self.dtype = Some(value::precision(name(node)?)?),
+            "activations" => self.activations = Some(value::activations(name(node)?)?),
+            "kv_cache" => self.kv_cache = Some(value::kv_cache(name(node)?)?),
             "device" => self.device = Some(value::device(name(node)?)?),
             "transport" => self.transport = Some(value::transport(name(node)?)?),
             "timeout" => self.timeout = Some(value::seconds(name(node)?)?),
@@ -256,10 +260,10 @@ fn resolve(path: &str, folder: &Path) -> PathBuf {
     }
 }
 
-/// A folder as seen from the case file; a hub id or a `seeded:` name as it is.
+/// A folder or a GGUF as seen from the case file; a hub id or a `seeded:` name as it is.
 fn model(name: &str, folder: &Path) -> String {
     let path = resolve(name, folder);
-    if name.starts_with(['.', '~']) || path.is_dir() {
+    if name.starts_with(['.', '~']) || path.is_dir() || name.ends_with(".gguf") {
         path.to_string_lossy().into_owned()
     } else {
         name.to_owned()

@@ -88,6 +88,9 @@ pub struct Case {
     pub padding: Option<Padding>,
     pub tp: Option<usize>,
     pub dtype: Option<Precision>,
+    /// The formats that another engine quantises to, as `quantisation` reads them.
+    pub activations: Option<String>,
+    pub kv_cache: Option<String>,
     pub device: Option<Device>,
     pub transport: Option<Transport>,
     /// What starts MPI ranks. It belongs to the machine, so no case file sets it.
@@ -141,6 +144,8 @@ impl Case {
             padding: self.padding.or(base.padding),
             tp: self.tp.or(base.tp),
             dtype: self.dtype.or(base.dtype),
+            activations: self.activations.or(base.activations),
+            kv_cache: self.kv_cache.or(base.kv_cache),
             device: self.device.or(base.device),
             transport: self.transport.or(base.transport),
             launcher: self.launcher.or(base.launcher),

@@ -68,6 +68,14 @@ pub fn precision(text: &str) -> Result<Precision> {
     text.parse().map_err(anyhow::Error::msg)
 }
 
+pub fn activations(text: &str) -> Result<String> {
+    crate::quantisation::activations(text).map(|_| text.trim().to_owned())
+}
+
+pub fn kv_cache(text: &str) -> Result<String> {
+    crate::quantisation::cache(text).map(|_| text.trim().to_owned())
+}
+
 pub fn switch(text: &str) -> Result<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),

@@ -1,12 +1,17 @@
 //! The hidden commands with which difftest runs itself as ranks, or is measured. None is supported.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Subcommand;
 
+use crate::case::Case;
 use crate::engine::{self, device::rate};
 use crate::launch::{self, Folder};
+use crate::model::{Model, Part};
+use crate::support::dtype::Dtype;
+use crate::support::text::escape;
+use crate::trace::Tensors;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -22,6 +27,9 @@ pub enum Command {
     /// Print the CPU's peak rate and the engine's in one matrix product, in operations a second
     #[command(hide = true)]
     Rate { rows: u16, terms: u16, outputs: u16 },
+    /// Write every weight of a model, in f32 and as a matrix, to a safetensors file
+    #[command(hide = true)]
+    Weights { model: String, file: PathBuf },
     /// Run one rank of the doctor's trial of MPI
     #[cfg(feature = "mpi")]
     #[command(hide = true)]
@@ -55,10 +63,26 @@ pub fn run(command: Command) -> ExitCode {
                 return ExitCode::FAILURE;
             }
         }
+        Command::Weights { model, file } => {
+            if let Err(error) = write_weights(&model, &file) {
+                eprintln!("error: {}", escape(&format!("{error:#}")));
+                return ExitCode::from(2);
+            }
+        }
         #[cfg(feature = "mpi")]
         Command::TryMpi { folder } => serve(folder, engine::transport::survey::serve),
     }
     ExitCode::SUCCESS
+}
+
+fn write_weights(name: &str, file: &Path) -> anyhow::Result<()> {
+    let model = Model::open_as(name, None, &Case::default().opening(None))?;
+    let mut tensors = Tensors::default();
+    for name in model.weights.names() {
+        let values = model.weights.read_whole(name, Part::Values)?;
+        tensors.add(name, None, Dtype::F32, values.view())?;
+    }
+    Ok(std::fs::write(file, tensors.to_bytes(Default::default())?)?)
 }
 
 /// An error goes to the difftest that started this one, which shows it.

@@ -46,8 +46,8 @@ pub struct Arguments {
     /// writes its trace into $DIFFTEST_TRACE_DIR
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
-    /// A hub id, a folder or seeded:NAME [default: seeded:small, or the trace's]
-    #[arg(long, value_name = "ID|DIR")]
+    /// A hub id, a folder, a GGUF file or seeded:NAME [default: seeded:small, or the trace's]
+    #[arg(long, value_name = "ID|PATH")]
     model: Option<String>,
     /// The branch, tag or commit of a hub model
     #[arg(long, value_name = "REV")]
@@ -114,6 +114,14 @@ pub struct Arguments {
     /// auto (default), native or transformers; auto is native where difftest has the family
     #[arg(long, value_name = "NAME", value_parser = value::reference, help_heading = JUDGING)]
     reference: Option<ReferenceKind>,
+    /// What the engine quantises its products' inputs to, such as fp8-token, fp8-group128, int8-static
+    /// or none [default: the trace's, or the model's]
+    #[arg(long, value_name = "FORMAT", value_parser = value::activations, help_heading = JUDGING)]
+    activations: Option<String>,
+    /// What it keeps keys and values in, such as fp8, q8_0, f16 or none; KEYS,VALUES if they differ
+    /// [default: the trace's, or the model's]
+    #[arg(long, value_name = "FORMAT", value_parser = value::kv_cache, help_heading = JUDGING)]
+    kv_cache: Option<String>,
     /// Let transformers run the code in the model's repository
     #[arg(long, help_heading = JUDGING)]
     trust_remote_code: bool,
@@ -158,6 +166,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         padding: arguments.padding,
         tp: arguments.tp,
         dtype: arguments.dtype,
+        activations: arguments.activations,
+        kv_cache: arguments.kv_cache,
         device: arguments.device,
         transport: arguments.transport,
         launcher: arguments.launcher,

@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::bugs::{
-    Bugs, attention, cuts, key_heads, local, mixture, norm, reduce, rotary, row_bias, weights,
+    Bugs, attention, cuts, key_heads, local, mixture, norm, reduce, rotary, row_bias, scales,
+    weights,
 };
 use super::{experts, unreduced};
 use crate::judge::{Assessment, ReplayContext};
@@ -22,6 +23,7 @@ pub fn catalogue(context: &ReplayContext, assessment: &Assessment) -> Result<Bug
         norm::all(context, assessment)?,
         weights::all(context.ranks()),
         cuts::all(context.ranks()),
+        scales::all(context),
         mixture::all(
             context.ranks(),
             &experts::suspects(context, assessment)?.common,

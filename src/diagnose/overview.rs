@@ -34,7 +34,7 @@ pub fn products(context: &ReplayContext) -> HashSet<String> {
     records.map(|(_, record)| record.name.clone()).collect()
 }
 
-/// Says so if the run looks quantised, coarser than it was declared to be, or another model's.
+/// Says so if the run looks coarser than it was declared to be, or another model's.
 pub fn coarse_products(report: &Report, products: &HashSet<String>) -> Option<String> {
     let all: Vec<&Checkpoint> = report
         .checkpoints
@@ -58,7 +58,7 @@ pub fn coarse_products(report: &Report, products: &HashSet<String>) -> Option<St
     let reading = if report.run.dtype == Precision::F32 && typical <= TF32_ERROR {
         "That is what TF32 or a 16-bit format looks like: if the run used one, say so with --dtype tf32, f16 or bf16."
     } else {
-        "That is what quantised weights look like, which difftest does not count as rounding: judge an unquantised run, or give the dequantised weights as --model. A narrow accumulator or a wrong --dtype looks alike."
+        "That is what a narrow accumulator or a wrong --dtype looks like."
     };
     // Over a long stretch, many other bugs leave an error of this size too.
     let is_telling = typical <= TF32_ERROR

@@ -273,7 +273,7 @@ pub fn lost_precision(
     };
     let suspects = match has_product(context, &assessment.stretch.nodes) {
         true => {
-            " Quantised weights can look like this, and so can a run that is coarser than --dtype says."
+            " A layer that is quantised unlike the model can look like this, and so can a run that is coarser than --dtype says."
         }
         false => "",
     };

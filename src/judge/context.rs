@@ -10,9 +10,12 @@ use ndarray::s;
 use super::recording::{Record, Recording, Shard};
 use super::sharding::{self, Sharding};
 use crate::model::Model;
+use crate::quantisation::Scheme;
 use crate::reference::{Graph, Matrix, NodeId, Placement};
 use crate::replay::backend::Backend;
-use crate::replay::{Adjust, HeldWeights, Layout, OpOverride, Recorded, Step, Value, put_columns};
+use crate::replay::{
+    Adjust, HeldWeights, Layout, OpOverride, Quantisation, Recorded, Step, Value, put_columns,
+};
 use crate::support::dtype::{Dtype, Precision};
 
 /// The formats that a trace is taken to have been computed in.
@@ -20,6 +23,7 @@ use crate::support::dtype::{Dtype, Precision};
 pub struct Formats {
     pub compute: Precision,
     pub weights: Dtype,
+    pub scheme: Scheme,
 }
 
 pub struct ReplayContext<'a> {
@@ -29,6 +33,7 @@ pub struct ReplayContext<'a> {
     pub recording: &'a Recording<'a>,
     pub sharding: Sharding,
     pub precision: Precision,
+    pub scheme: Scheme,
     pub weights: HeldWeights<'a>,
     /// For each node, whether the trace holds all of it, so that replay need not compute it.
     known: Vec<bool>,
@@ -53,7 +58,8 @@ impl<'a> ReplayContext<'a> {
     ) -> Self {
         let (graph, weights) = (
             recording.graph,
-            HeldWeights::new(&model.weights, formats.weights),
+            HeldWeights::new(&model.weights, formats.weights)
+                .requantised(formats.scheme.requantisation),
         );
         let mut context = Self {
             backend,
@@ -62,6 +68,7 @@ impl<'a> ReplayContext<'a> {
             recording,
             sharding,
             precision: formats.compute,
+            scheme: formats.scheme,
             weights,
             known: Vec::new(),
             first_logits: recording.first_logits(),
@@ -81,6 +88,31 @@ impl<'a> ReplayContext<'a> {
             sharding,
             self.formats(),
         )
+    }
+
+    /// The same trace, taken to be quantised another way.
+    pub fn quantising(&self, scheme: Scheme) -> Self {
+        Self {
+            scheme,
+            sharding: self.sharding.clone(),
+            weights: self.weights.requantised(scheme.requantisation),
+            known: self.known.clone(),
+            ..*self
+        }
+    }
+
+    fn quantisation(&self, id: NodeId) -> Quantisation<'_> {
+        if self.scheme.is_empty() {
+            return Quantisation::default();
+        }
+        let inputs = self.graph.nodes[id].inputs.iter().take(64).enumerate();
+        let as_used =
+            inputs.filter(|&(_, &x)| self.is_known(x) && self.precision_of(x) == self.precision);
+        Quantisation {
+            scheme: self.scheme,
+            recorded_inputs: as_used.map(|(index, _)| 1 << index).sum(),
+            spared_rows: self.sharding.spared_rows.get(&id).map(Vec::as_slice),
+        }
     }
 
     /// From now on these checkpoints count as not recorded.
@@ -108,6 +140,7 @@ impl<'a> ReplayContext<'a> {
         Formats {
             compute: self.precision,
             weights: self.weights.dtype(),
+            scheme: self.scheme,
         }
     }
 
@@ -249,6 +282,7 @@ impl Recorded for ReplayContext<'_> {
             first_logits: self.first_logits,
             sums_attention_in_f16: (self.recording.trace.metadata.arithmetic)
                 .sums_attention_in_f16(),
+            quantisation: self.quantisation(id),
         }
     }
 

@@ -11,9 +11,11 @@ use super::findings::{self, Explain, Suspect, TOKENS, blank, suspect};
 use super::recording::{Form, Recording, read_inputs};
 use super::sharding::Sharding;
 use super::statistics::Comparator;
+use super::variations::spared_rows;
 use super::walk::Walk;
 use crate::model::{Model, Reading};
 use crate::outcome::{Report, Status, Verdict};
+use crate::quantisation::Scheme;
 use crate::reference::{self, Axis, NodeId};
 use crate::replay::backend::Cpu;
 use crate::replay::{EarlyResidual, Layout, RowBias};
@@ -26,6 +28,8 @@ use crate::trace::Trace;
 pub struct Inferred {
     compute_dtype: Precision,
     pub weight_dtype: Dtype,
+    #[serde(default, skip_serializing_if = "Scheme::is_empty")]
+    quantisation: Scheme,
     ranks: usize,
     /// Values in the whole trace, which set the limit for the largest error.
     elements: usize,
@@ -98,6 +102,7 @@ impl Inferred {
         Self {
             compute_dtype: context.precision,
             weight_dtype: context.weights.dtype(),
+            quantisation: context.scheme,
             ranks: context.ranks(),
             elements: context.recording.elements,
             layouts: nodes.iter().filter_map(unusual).collect(),
@@ -166,8 +171,9 @@ pub fn judge_excerpt(
     let formats = Formats {
         compute: inferred.compute_dtype,
         weights: inferred.weight_dtype,
+        scheme: inferred.quantisation,
     };
-    let context = ReplayContext::new(
+    let mut context = ReplayContext::new(
         &Cpu,
         model,
         &recording,
@@ -194,6 +200,9 @@ pub fn judge_excerpt(
     } else {
         let id = recording.named(checkpoint);
         let id = id.with_context(|| format!("no rank has the tensor {checkpoint}"))?;
+        if context.record(id).is_some() {
+            spared_rows::settle(&mut context, id)?;
+        }
         let assess = |_| Comparator::new(&context, None).assess(&context, id);
         let assessment = context.record(id).map(assess).transpose()?;
         let assessment = assessment.as_ref();

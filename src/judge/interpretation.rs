@@ -8,10 +8,11 @@ use super::recording::{Form, Recording};
 use super::sharding::Sharding;
 use super::statistics::{Assessment, Comparator};
 use super::variations::residual_apart::{self, Shown};
-use super::variations::{formats, uneven_split};
+use super::variations::{formats, quantisation, uneven_split};
 use super::walk::Walk;
 use crate::model::{Config, Model, Reading};
 use crate::outcome::Status;
+use crate::quantisation::Scheme;
 use crate::reference::{self, Batch, Graph, NodeId};
 use crate::replay::resources;
 use crate::trace::Trace;
@@ -26,12 +27,16 @@ pub struct Subject<'a> {
     /// All of the trace's tokens.
     pub batch: &'a Batch,
     pub options: &'a Options,
+    /// What is said to be quantised.
+    pub declared: Scheme,
 }
 
 #[derive(Clone)]
 pub struct Interpretation {
     pub config: Config,
     pub form: Form,
+    /// Without one, it is the variant of the declared scheme that fits.
+    pub scheme: Option<Scheme>,
     /// What it takes for granted that the trace does not show.
     pub doubts: Vec<String>,
 }
@@ -43,12 +48,22 @@ impl<'a> Subject<'a> {
 
     /// Infers how the run was sharded and what it was computed in. Also gives the formats that the
     /// trace suggests.
-    pub fn fit(&self, recording: &'a Recording) -> Result<(ReplayContext<'a>, Formats)> {
+    pub fn fit(
+        &self,
+        recording: &'a Recording,
+        scheme: Option<Scheme>,
+    ) -> Result<(ReplayContext<'a>, Formats)> {
         let inferred = Sharding::infer(recording)?;
         resources::for_judging(&recording.size())?;
         let declared = self.options.precision.or(self.trace.metadata.compute_dtype);
-        let candidates = formats::candidates(recording, declared)?;
+        let mut candidates =
+            formats::candidates(recording, declared, scheme.unwrap_or(self.declared))?;
         let context = |sharding, formats| self.context(recording, sharding, formats);
+        if scheme.is_none() {
+            let settled = quantisation::settle(&context(inferred.clone(), candidates[0]))?;
+            (candidates.iter_mut())
+                .for_each(|formats| formats.scheme = settled.beyond(formats.compute));
+        }
         let sharding = uneven_split::settle(context(inferred, candidates[0]))?;
         let chosen = formats::choose(recording, &candidates, |formats| {
             Walk::new(context(sharding.clone(), formats)).first_wrong()
@@ -113,6 +128,19 @@ impl<'a> Subject<'a> {
                 return Ok(Some(other));
             }
         }
+        let found = match quantisation::refine(context, wrong)? {
+            Some(scheme) => Some((scheme, None)),
+            None => quantisation::undeclared(context, wrong)?
+                .map(|(scheme, doubt)| (scheme, Some(doubt))),
+        };
+        if let Some((scheme, doubt)) = found
+            && (Walk::new(context.quantising(scheme)).is_right_through(wrong.id))?
+        {
+            let mut other = current.clone();
+            other.scheme = Some(scheme);
+            other.doubts.extend(doubt);
+            return Ok(Some(other));
+        }
         let untried = Reading::ALL
             .into_iter()
             .filter(|reading| !current.config.readings.contains(reading))
@@ -130,7 +158,8 @@ impl<'a> Subject<'a> {
         {
             let graph = reference::graph(&config);
             let recording = self.recording(&graph, &current.form)?;
-            let first_wrong = Walk::new(self.fit(&recording)?.0).first_wrong()?;
+            let first_wrong =
+                Walk::new(self.fit(&recording, Some(context.scheme))?.0).first_wrong()?;
             if first_wrong.is_none_or(|id| id > wrong.id) {
                 return Ok(Some(Interpretation {
                     config,

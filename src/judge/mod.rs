@@ -8,6 +8,7 @@
 mod audit;
 mod context;
 mod coverage;
+mod declared;
 mod excerpt;
 mod findings;
 pub mod inspect;

@@ -7,6 +7,9 @@ use crate::support::dtype::Precision;
 pub struct Options {
     /// The precision that the trace was computed in. It overrides the trace's own word.
     pub precision: Option<Precision>,
+    /// The formats of the engine's activations and cache. They override the trace's and the model's.
+    pub activations: Option<String>,
+    pub kv_cache: Option<String>,
     /// Globs of checkpoints that must be judged.
     pub require: Vec<String>,
     /// How the engine's decoding was limited, so that the reference's is limited alike.
@@ -19,6 +22,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             precision: None,
+            activations: None,
+            kv_cache: None,
             require: Vec::new(),
             max_new_tokens: None,
             ignore_eos: false,

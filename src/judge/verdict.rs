@@ -4,14 +4,13 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use anyhow::{Result, ensure};
 
-use super::audit;
-
-use super::coverage::{self, ModelMismatch, Tally};
+use super::coverage::{self, ModelMismatch, Tally, Unreplayed};
 use super::findings::{self, Explain, Suspect, UNEXPLAINED, blank, suspect};
 use super::interpretation::{Interpretation, Subject};
 use super::options::Options;
 use super::recording::{self, Form, Names, Recording};
 use super::sharding::Sharding;
+use super::{audit, declared};
 
 use super::tokens;
 use super::walk::Walk;
@@ -39,12 +38,19 @@ pub fn judge(
     explain: &mut Explain,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<Report> {
-    if let Some(doubt) = trace.metadata.arithmetic.quantisation_doubt() {
-        let declared = options.precision.or(trace.metadata.compute_dtype);
-        let dtype = declared.unwrap_or(Precision::F32);
-        let run = blank(model, trace, dtype, trace.world_size).run;
-        return Ok(Report::unjudged(run, doubt));
-    }
+    let declared = match declared::scheme(model, trace, options) {
+        Ok(scheme) => scheme,
+        Err(doubt) => {
+            let dtype = options.precision.or(trace.metadata.compute_dtype);
+            let report = blank(
+                model,
+                trace,
+                dtype.unwrap_or(Precision::F32),
+                trace.world_size,
+            );
+            return Ok(Report::unjudged(report.run, doubt));
+        }
+    };
     let graph = reference::graph(&model.config);
     let (disagreement, unread) = tokens::find_disagreement(trace, &graph);
     let batch = recording::read_inputs(trace, &model.config, &graph)?;
@@ -63,10 +69,12 @@ pub fn judge(
                 trace,
                 batch: &batch,
                 options,
+                declared,
             };
             let mut attempt = Continue(Interpretation {
                 config: model.config.clone(),
                 form,
+                scheme: None,
                 doubts: Vec::new(),
             });
             loop {
@@ -130,7 +138,7 @@ fn judge_as(
 ) -> Result<ControlFlow<Report, Interpretation>> {
     let graph = reference::graph(&interpretation.config);
     let recording = subject.recording(&graph, &interpretation.form)?;
-    let (context, suggested) = subject.fit(&recording)?;
+    let (context, suggested) = subject.fit(&recording, interpretation.scheme)?;
     let chosen = context.formats();
     let mut report = match conduct(
         Walk::new(context),
@@ -174,13 +182,20 @@ fn conduct(
         walk.context.precision,
         walk.context.world_size(),
     );
-    let mut f32_pass = F32Pass::beside(
-        options.backend,
-        recording.graph,
-        &walk.context.weights,
-        recording.batch.clone(),
-        recording.first_logits(),
-    );
+    let pass = || {
+        let (batch, first_logits) = (recording.batch.clone(), recording.first_logits());
+        F32Pass::beside(
+            options.backend,
+            recording.graph,
+            &walk.context.weights,
+            batch,
+            first_logits,
+        )
+    };
+    let scheme = Some(walk.context.scheme).filter(|scheme| !scheme.is_empty());
+    let (mut f32_pass, mut quantised_pass) =
+        (pass(), scheme.map(|scheme| pass().quantising(scheme)));
+    let mut unreplayed = Unreplayed::default();
     let (mut tally, mut mismatch) = (Tally::default(), ModelMismatch::default());
 
     let (total, logits) = (recording.graph.nodes.len(), recording.graph.logits());
@@ -188,7 +203,8 @@ fn conduct(
         // The f32 pass keeps up with the replay, so that each weight is loaded once for both.
         let mut along = |node| {
             progress(node, total);
-            f32_pass.advance(node.min(logits))
+            let mut passes = quantised_pass.iter_mut().chain([&mut f32_pass]);
+            passes.try_for_each(|pass| pass.advance(node.min(logits)))
         };
         // On one of the pool's threads, which shares out work without a wait each time.
         let assessment = rayon::scope(|_| walk.assess(id, Some(&mut along)))?;
@@ -223,6 +239,7 @@ fn conduct(
         }
         if let Some(assessment) = assessment {
             mismatch.observe(context, assessment, is_explained)?;
+            unreplayed.observe(context, assessment)?;
             tally.add(assessment);
         }
         // The walk stops at the logits, which the comparison of texts reads next.
@@ -245,6 +262,9 @@ fn conduct(
         report.findings.push(finding);
     }
 
+    let declared = subject.declared.beyond(context.precision);
+    report.quantisation =
+        findings::quantisation(context, declared, &mut f32_pass, quantised_pass.as_mut())?;
     if !report.findings.is_empty() {
         audit::outline(context, &mut f32_pass)?;
     }
@@ -260,6 +280,7 @@ fn conduct(
     }
     report.generations = generations;
     tally.conclude(context, batch, &options.require, &mut report);
+    unreplayed.conclude(&mut report);
     report.unknown_names.clone_from(&recording.unknown_names);
 
     report.notes.extend(findings::notes(

@@ -7,7 +7,7 @@ use super::sharding::Sharding;
 use super::statistics::{Assessment, Comparator};
 use super::tokens::{self, WrongToken};
 use super::variations::other_form::{OtherForms, Sequel};
-use super::variations::{bias, reorder};
+use super::variations::{bias, reorder, spared_rows};
 use crate::outcome::Status;
 use crate::reference::{NodeId, Op, Placement};
 use crate::replay::{Along, EarlyResidual, RowBias};
@@ -35,6 +35,7 @@ impl<'a> Walk<'a> {
         if self.context.record(id).is_none() {
             return Ok(None);
         }
+        spared_rows::settle(&mut self.context, id)?;
         let mut assessment = self.comparator.assess_along(&self.context, id, along)?;
         if let Some(sharding) = bias::shown_by(&self.context, &assessment)? {
             self.context.sharding = sharding;
@@ -131,8 +132,16 @@ impl<'a> Walk<'a> {
     }
 
     /// The first checkpoint whose values are wrong.
-    pub fn first_wrong(mut self) -> Result<Option<NodeId>> {
-        for (id, _) in self.context.recording.records() {
+    pub fn first_wrong(self) -> Result<Option<NodeId>> {
+        self.first_wrong_up_to(NodeId::MAX)
+    }
+
+    pub fn is_right_through(self, last: NodeId) -> Result<bool> {
+        Ok(self.first_wrong_up_to(last)?.is_none())
+    }
+
+    fn first_wrong_up_to(mut self, last: NodeId) -> Result<Option<NodeId>> {
+        for (id, _) in (self.context.recording.records()).take_while(|&(id, _)| id <= last) {
             if let Some(assessment) = self.assess(id, None)?
                 && assessment.status() == Some(Status::Wrong)
                 && !self.set_aside(&assessment, |_| Ok(false))?

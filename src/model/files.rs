@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 
 use super::config::Config;
 use super::families;
+use super::quantised::Method;
 use super::settings::Settings;
 use crate::support::limits;
 use crate::support::text::escape;
@@ -28,7 +29,7 @@ pub const CONVERT: &str = "convert the model in Python, with \
     `.from_pretrained(MODEL).save_pretrained(FOLDER)` of AutoModelForSeq2SeqLM or \
     AutoModelForCausalLM";
 
-/// All of `config.json`, of a model that is not quantised.
+/// All of `config.json`, unless it is quantised in a way that is not read.
 pub fn read_settings(folder: &Path) -> Result<Map<String, Value>> {
     let path = folder.join(CONFIG);
     ensure!(
@@ -36,8 +37,7 @@ pub fn read_settings(folder: &Path) -> Result<Map<String, Value>> {
         "{folder:?} has no {CONFIG}: name the folder that `save_pretrained` wrote"
     );
     let settings: Map<String, Value> = read_json(&path)?;
-    families::refuse_quantised(&Settings::new(settings.clone()))
-        .with_context(|| format!("cannot use {path:?}"))?;
+    Method::of(&settings).with_context(|| format!("cannot use {path:?}"))?;
     Ok(settings)
 }
 

@@ -4,14 +4,16 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::architecture::{HEAD, STORED_HEAD, Tying};
 use super::config::Config;
-use super::files::{CONFIG, weight_files};
+use super::decoded::Decoded;
+use super::files::{CONFIG, read_settings, weight_files};
+use super::quantised;
 use super::slots::{Role, Slot, slots};
 use super::stored::{Archive, Tensor};
-use super::weights::{Source, Weights};
+use super::weights::{Rows, Source, Weights};
 
 /// The rows of a stored matrix from `first_row` on.
 pub struct Stored {
@@ -31,17 +33,39 @@ impl Source for Stored {
     }
 }
 
-/// Checks the name and shape of every weight that the config calls for.
 pub fn open_weights(folder: &Path, config: &Config) -> Result<Weights> {
     let archives: Vec<_> = (weight_files(folder)?.iter())
         .map(|file| Archive::open(&folder.join(file)))
         .collect::<Result<_>>()?;
+    let decoded = quantised::open(folder, &read_settings(folder)?)?;
+    find_weights(folder, config, &decoded, &archives)
+}
+
+/// Checks the name and shape of every weight that the config calls for.
+pub fn find_weights(
+    folder: &Path,
+    config: &Config,
+    decoded: &Decoded,
+    archives: &[Archive],
+) -> Result<Weights> {
     let find = |name: &str, slot: &Slot| -> Result<Option<Arc<dyn Source>>> {
+        let first_row = slot.part_of.as_ref().map_or(0, |fused| fused.rows.start);
         let shape = slot.stored().1;
+        if let Some(tensor) = decoded.tensors.get(name) {
+            ensure!(
+                tensor.shape == shape,
+                "{name} in {folder:?} has shape {:?}, but the model's settings call for {shape:?}",
+                tensor.shape
+            );
+            let source = Arc::clone(&tensor.source);
+            return Ok(Some(Arc::new(Rows {
+                source,
+                first: first_row,
+            })));
+        }
         let mut found = archives.iter().map(|file| file.tensor(name, &shape));
         let tensor = found.find_map(Result::transpose).transpose()?;
         Ok(tensor.map(|tensor| {
-            let first_row = slot.part_of.as_ref().map_or(0, |fused| fused.rows.start);
             Arc::new(Stored {
                 tensor,
                 first_row,
@@ -94,5 +118,6 @@ pub fn open_weights(folder: &Path, config: &Config) -> Result<Weights> {
         })?;
         weights.insert(&slot.name, slot.shape, source);
     }
+    weights.cache = decoded.cache.clone();
     Ok(weights)
 }

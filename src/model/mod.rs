@@ -2,14 +2,17 @@
 
 pub mod architecture;
 mod config;
+mod decoded;
 mod families;
 mod files;
 #[cfg(test)]
 pub mod fixtures;
 mod folder;
+mod gguf;
 mod hub;
 mod open;
 mod partial;
+mod quantised;
 mod readings;
 pub mod rope;
 mod seeded;
@@ -24,8 +27,8 @@ pub mod transformers;
 mod weights;
 
 pub use config::{Config, Reading, Sizes};
+pub use decoded::Quantised;
 pub use files::{read_config, read_json, read_settings};
 pub use open::{Model, Opening, ReferenceKind};
 pub use partial::Selection;
-
-pub use weights::Weights;
+pub use weights::{Part, Weights};

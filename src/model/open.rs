@@ -4,10 +4,13 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
 
 use super::config::Config;
 use super::files::{TOKENIZER, present, read_config, read_settings};
-use super::folder::open_weights;
+use super::folder::{find_weights, open_weights};
+use super::gguf::{self, Gguf};
+use super::settings::Settings;
 use super::tokenizer::Tokenizer;
 use super::weights::Weights;
 use super::{families, hub, seeded, transformers};
@@ -16,8 +19,11 @@ pub use crate::support::reference_kind::ReferenceKind;
 impl ReferenceKind {
     /// Whether that is transformers, for the model in `folder`. Otherwise its config must be native.
     pub(super) fn needs_transformers(self, folder: &Path) -> Result<bool> {
-        let is_foreign = families::is_foreign(&read_settings(folder)?);
-        Ok(self == Self::Transformers || (self == Self::Auto && is_foreign))
+        Ok(self.is_transformers_for(&read_settings(folder)?))
+    }
+
+    fn is_transformers_for(self, settings: &Map<String, Value>) -> bool {
+        self == Self::Transformers || (self == Self::Auto && families::is_foreign(settings))
     }
 }
 
@@ -42,7 +48,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder, a hub id or a `seeded:` name. Only a hub id has use for `revision`.
+    /// Opens a folder, a GGUF file, a hub id or a `seeded:` name. Only a hub id has use for `revision`.
     pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
         Self::open_as(name, revision, &Opening::default())
     }
@@ -58,6 +64,9 @@ impl Model {
 
     /// Fails where [`Self::open_as`] would on the name or the files, and starts no Python.
     pub fn check(name: &str, revision: Option<&str>, reference: ReferenceKind) -> Result<()> {
+        if gguf::is_gguf(Path::new(name)) {
+            return Gguf::open(Path::new(name)).map(drop);
+        }
         if !name.starts_with(seeded::PREFIX)
             && reference.needs_transformers(&locate(name, revision, reference)?.1)?
         {
@@ -88,8 +97,35 @@ impl Model {
                 weights,
             });
         }
+        if gguf::is_gguf(Path::new(name)) {
+            return Self::in_gguf(name, opening, with_tokenizer);
+        }
         let (revision, folder) = locate(name, revision, opening.reference)?;
         Self::in_folder(name, revision, &folder, opening, with_tokenizer)
+    }
+
+    fn in_gguf(name: &str, opening: &Opening, with_tokenizer: bool) -> Result<Self> {
+        let (path, failed) = (Path::new(name), || format!("cannot use the GGUF {name:?}"));
+        let gguf = Gguf::open(path)?;
+        let vocabulary = with_tokenizer.then(|| gguf.vocabulary()).transpose();
+        let vocabulary = vocabulary.with_context(failed)?.flatten();
+        let (config, weights) = if opening.reference.is_transformers_for(&gguf.settings) {
+            transformers::open_decoded(gguf.settings, gguf.decoded, opening)?
+        } else {
+            let config = families::read(&Settings::new(gguf.settings)).with_context(failed)?;
+            let weights = find_weights(path, &config, &gguf.decoded, &[])?;
+            (config, weights)
+        };
+        let tokenizer = vocabulary.map(|vocabulary| Tokenizer::of_gguf(vocabulary, &config));
+        Ok(Self {
+            name: name.to_owned(),
+            revision: None,
+            tokenizer: tokenizer
+                .transpose()
+                .with_context(|| format!("the tokenizer of {name:?} is not valid"))?,
+            config,
+            weights,
+        })
     }
 
     pub(super) fn in_folder(
@@ -137,7 +173,7 @@ fn locate(
     }
     ensure!(
         !path.exists(),
-        "the model {name:?} is a file: name the folder that holds config.json and the weights"
+        "the model {name:?} is a file, and no GGUF: name the folder that holds config.json and the weights"
     );
     ensure!(
         hub::is_id(name),

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -44,6 +45,18 @@ impl Archive {
         })
     }
 
+    /// Every tensor, of whatever type.
+    pub fn raw(&self) -> impl Iterator<Item = Raw> {
+        self.tensors.values().map(|entry| Raw {
+            file: Arc::clone(&self.file),
+            start: entry.offset,
+            name: entry.name.clone(),
+            dtype: entry.dtype.clone(),
+            shape: entry.shape.clone(),
+            length: entry.length() as usize,
+        })
+    }
+
     /// The tensor of this name, if the file has one. It must have this shape.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
         let path = &self.file.0;
@@ -54,7 +67,9 @@ impl Archive {
             "BF16" => Dtype::Bf16,
             "F16" => Dtype::F16,
             "F32" => Dtype::F32,
-            other => bail!("{name} in {path:?} is {other}: save the model in f32, bf16 or f16"),
+            other => bail!(
+                "{name} in {path:?} is {other}: save the model in f32, bf16 or f16, or with the quantization_config that describes it"
+            ),
         };
         ensure!(
             info.shape == shape,
@@ -67,6 +82,37 @@ impl Archive {
             start: info.offset,
             dtype,
         }))
+    }
+}
+
+/// A tensor as bytes.
+#[derive(Clone)]
+pub struct Raw {
+    file: Arc<(PathBuf, File)>,
+    start: u64,
+    pub name: String,
+    /// As the file spells it. If the format has that type, `length` fits the shape.
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub length: usize,
+}
+
+impl Raw {
+    pub fn expect_dtype(&self, dtypes: &[&str]) -> Result<()> {
+        let (name, dtype) = (&self.name, &self.dtype);
+        ensure!(
+            dtypes.contains(&&**dtype),
+            "{name} is {dtype}, and must be {}",
+            dtypes[0]
+        );
+        Ok(())
+    }
+
+    pub fn bytes(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let (mut bytes, (path, file)) = (vec![0; range.len()], &*self.file);
+        let done = file.read_exact_at(&mut bytes, self.start + range.start as u64);
+        done.with_context(|| format!("cannot read {path:?} (do not change it during a run)"))?;
+        Ok(bytes)
     }
 }
 

@@ -3,18 +3,21 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::normalizers::Precompiled;
 
 use super::config::Config;
 use super::files::{TOKENIZER, TOKENIZER_CONFIG, present, read_json};
+use super::gguf::Vocabulary;
 
 pub struct Tokenizer {
     kind: Kind,
     /// T5 ends every prompt with this. For other models the file says what to add.
     suffix: Option<u32>,
+    /// As [`Vocabulary::unknown_splitter`].
+    unknown_splitter: Option<String>,
 }
 
 enum Kind {
@@ -50,7 +53,25 @@ impl Tokenizer {
 
     fn new(kind: Kind, config: &Config) -> Self {
         let suffix = config.prompt_suffix;
-        Self { kind, suffix }
+        Self {
+            kind,
+            suffix,
+            unknown_splitter: None,
+        }
+    }
+
+    pub(super) fn of_gguf(vocabulary: Vocabulary, config: &Config) -> Result<Self> {
+        let tokenizer = Box::new(build(vocabulary.file, config)?);
+        Ok(Self {
+            unknown_splitter: vocabulary.unknown_splitter,
+            ..Self::new(
+                Kind::File {
+                    tokenizer,
+                    tidy: false,
+                },
+                config,
+            )
+        })
     }
 
     /// The tokenizer of a seeded model, whose vocabulary must exceed [`FIRST_BYTE`].
@@ -63,6 +84,11 @@ impl Tokenizer {
 
     /// The tokens of a prompt, with the special tokens that the model expects around it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        if let Some(name) = &self.unknown_splitter {
+            bail!(
+                "the GGUF's tokenizer.ggml.pre is {name:.80?}, which is not known: give --input-ids"
+            );
+        }
         let mut tokens = match &self.kind {
             Kind::File { tokenizer, .. } => {
                 let post_process = self.suffix.is_none();

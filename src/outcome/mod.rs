@@ -61,6 +61,8 @@ pub struct Report {
     /// Names in the trace that are no checkpoint of this model.
     pub unknown_names: Vec<String>,
     pub notes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantisation: Option<Quantisation>,
     /// The first wrong tensor, for the page to draw. It is too bulky for the JSON.
     #[serde(skip)]
     pub closeup: Option<Closeup>,
@@ -81,9 +83,24 @@ impl Report {
             coverage: Coverage::default(),
             unknown_names: Vec::new(),
             notes: Vec::new(),
+            quantisation: None,
             closeup: None,
         }
     }
+}
+
+/// What a run quantises. The verdict says whether it does that rightly.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Quantisation {
+    /// The formats, such as `awq` or `fp8-token`.
+    pub weights: Vec<String>,
+    pub activations: Vec<String>,
+    pub kv_cache: Option<String>,
+    /// Which of the correct ways the engine takes, in sentences.
+    pub variants: Vec<String>,
+    /// The relative L2 distance that the quantisers alone put between the logits of two f32 runs on
+    /// the same weights. It does not decide.
+    pub cost: Option<f64>,
 }
 
 /// What was judged.

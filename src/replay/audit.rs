@@ -5,7 +5,7 @@ use ndarray::{ArrayView2, Axis};
 
 use super::jitter::Jitter;
 use super::matrix::{put_columns, take_columns};
-use super::step::{Call, Step};
+use super::step::{Call, Quantisation, Step};
 use super::value::Value;
 use super::variants::{Recorded, Replay};
 use crate::reference::{Matrix, NodeId, Op, Placement, Reference};
@@ -30,6 +30,19 @@ pub fn audit(run: &dyn Recorded, target: NodeId, rows: &[usize]) -> Result<Value
         ) {
             return Ok(());
         }
+        // The quantisers are plain code already, so the kernels are checked without them.
+        let weights = step.weights.requantised(None);
+        let plain = Step {
+            weights: &weights,
+            quantisation: Quantisation::default(),
+            ..*step
+        };
+        let again =
+            (!step.quantisation.scheme.is_empty()).then(|| plain.run(std::slice::from_ref(call)));
+        let again = again.transpose()?;
+        let (step, fast) = again
+            .as_ref()
+            .map_or((step, fast), |values| (&plain, &values[0]));
         let mut own = rows.to_vec();
         if step.node().sequence != run.graph().nodes[target].sequence {
             let live = step

@@ -8,10 +8,11 @@ use ndarray::{Array3, Axis, s};
 use super::backend::{Backend, Cpu};
 use super::jitter::Jitter;
 use super::layout::Layout;
-use super::step::{Call, Step, pass};
+use super::step::{Call, Quantisation, Step, pass};
 use super::value::Value;
 use super::weights::HeldWeights;
 use crate::model::Weights;
+use crate::quantisation::Scheme;
 use crate::reference::{Batch, Graph, Matrix, NodeId, Op};
 use crate::support::dtype::{Dtype, Precision};
 
@@ -20,6 +21,7 @@ pub struct F32Pass<'a> {
     backend: &'a dyn Backend,
     graph: &'a Graph,
     weights: HeldWeights<'a>,
+    scheme: Scheme,
     batch: Batch,
     /// How many of the last stack's positions an earlier pass has computed.
     done: usize,
@@ -57,6 +59,7 @@ impl<'a> F32Pass<'a> {
             backend,
             graph,
             weights: other.unrounded(),
+            scheme: Scheme::default(),
             rest: batch.clone(),
             batch,
             done: 0,
@@ -64,6 +67,15 @@ impl<'a> F32Pass<'a> {
             values: HashMap::new(),
             past: HashMap::new(),
             next: 0,
+        }
+    }
+
+    /// The same pass with an engine's quantisers, and still with no rounding. It has not begun.
+    pub fn quantising(self, scheme: Scheme) -> Self {
+        Self {
+            weights: self.weights.requantised(scheme.requantisation),
+            scheme,
+            ..self
         }
     }
 
@@ -152,6 +164,10 @@ impl<'a> F32Pass<'a> {
             stage: &[0],
             first_logits: self.first_logits,
             sums_attention_in_f16: false,
+            quantisation: Quantisation {
+                scheme: self.scheme,
+                ..Quantisation::default()
+            },
         };
         let jitter = Jitter::EXACT;
         Ok(step.run(&[Call { inputs, jitter }])?.pop())

@@ -100,6 +100,10 @@ impl Jitter {
         self.unit == 0.0
     }
 
+    pub fn unit(&self) -> f32 {
+        self.unit
+    }
+
     /// Whether a relative error this large counts beside a move.
     pub fn notices(&self, error: f32) -> bool {
         !self.is_exact() && error > self.unit / 4.0
@@ -134,7 +138,7 @@ impl Jitter {
 
     /// Where `x` falls between two grid points, in `[-1, 1)`.
     #[inline(always)]
-    fn phase(&self, x: f32) -> f32 {
+    pub fn phase(&self, x: f32) -> f32 {
         f32::from((x * self.stretch).to_bits() as i16) / 32768.0
     }
 

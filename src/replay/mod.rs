@@ -8,6 +8,7 @@ mod f32_pass;
 mod jitter;
 mod layout;
 mod matrix;
+mod quantise;
 pub mod resources;
 mod step;
 #[cfg(test)]
@@ -22,7 +23,7 @@ pub use f32_pass::F32Pass;
 pub use jitter::unit_roundoff;
 pub use layout::{Layout, RowBias};
 pub use matrix::{as_slice, copy, in_place, put_columns, row_slices, take_columns};
-pub use step::{Call, Step, each_rank, ranking, sum};
+pub use step::{Call, Quantisation, Step, each_rank, ranking, sum};
 pub use value::Value;
 pub use variants::{Adjust, Along, OpOverride, Recorded, Replay, ReplayVariant};
 pub use weights::HeldWeights;

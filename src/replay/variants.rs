@@ -274,11 +274,12 @@ impl<'m> Replay<'m> {
 
     fn step(&self, run: &dyn Recorded, id: NodeId) -> Result<Vec<Value>> {
         let is_shared = self.shares_product(run, id);
-        let mut inputs = Vec::new();
-        for input in self.inputs(run, id) {
+        let (step, mut inputs) = (run.step(id), Vec::new());
+        let covers_inputs = is_shared || (step.node().op.is_linear() && step.takes_as_recorded(0));
+        for (index, input) in self.inputs(run, id).into_iter().enumerate() {
             inputs.push(match self.held.get(&input) {
                 Some(values) => values.clone(),
-                None if is_shared => {
+                None if is_shared || step.takes_as_recorded(index) => {
                     vec![run.engine_value(input, None, &Arc::clone)?; self.variants.len()]
                 }
                 None => self.continued(run, input, None)?,
@@ -299,7 +300,7 @@ impl<'m> Replay<'m> {
                     .take(count)
                     .map(|values| values[i].clone())
                     .collect(),
-                jitter: if is_shared {
+                jitter: if covers_inputs {
                     jitter.covering_inputs()
                 } else {
                     jitter
@@ -328,7 +329,6 @@ impl<'m> Replay<'m> {
             places.push((group, place));
         }
 
-        let step = run.step(id);
         if groups.len() > 1 {
             step.load()?;
         }

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::backend::Weight;
 use super::matrix::in_place;
 use crate::model::Weights;
+use crate::quantisation::Requantisation;
 use crate::reference::Matrix;
 use crate::support::cache::Cache;
 use crate::support::dtype::Dtype;
@@ -19,8 +20,9 @@ const BAND: usize = 1 << 17;
 pub struct HeldWeights<'a> {
     weights: &'a Weights,
     dtype: Dtype,
-    /// As the model has them.
-    loaded: Arc<Cache<String, Matrix>>,
+    requantisation: Option<Requantisation>,
+    /// As the model has them, or once they are quantised again.
+    loaded: Arc<Cache<(String, Option<Requantisation>), Matrix>>,
     rounded: Cache<String, Matrix>,
 }
 
@@ -29,6 +31,7 @@ impl<'a> HeldWeights<'a> {
         Self {
             weights,
             dtype,
+            requantisation: None,
             loaded: Arc::default(),
             rounded: Cache::default(),
         }
@@ -39,6 +42,15 @@ impl<'a> HeldWeights<'a> {
         Self {
             loaded: Arc::clone(&self.loaded),
             ..Self::new(self.weights, Dtype::F32)
+        }
+    }
+
+    /// These in the same format and from the same loads, with fused ones quantised again or not.
+    pub fn requantised(&self, requantisation: Option<Requantisation>) -> Self {
+        Self {
+            requantisation,
+            dtype: self.dtype,
+            ..self.unrounded()
         }
     }
 
@@ -83,18 +95,26 @@ impl<'a> HeldWeights<'a> {
     }
 
     fn load(&self, name: &str) -> Result<Arc<Matrix>> {
-        self.loaded.get(name.to_owned(), || {
-            let [rows, columns] = self.shape(name)?;
-            self.loaded.make_room(4 * rows * columns);
-            let (mut values, band) = (vec![0.0; rows * columns], BAND.div_ceil(columns));
-            let bands = values.par_chunks_mut(band * columns).enumerate();
-            bands.try_for_each(|(i, values)| {
-                let rows = i * band..i * band + values.len() / columns;
-                self.weights.read_into(name, rows, 0..columns, values)
-            })?;
-            let weight = Matrix::from_shape_vec((rows, columns), values)?;
-            Ok((weight, 4 * rows * columns))
-        })
+        let scales = (self.weights.quantised(name)).and_then(|x| x.tensor_scale.zip(x.fused_scale));
+        let again = self.requantisation.zip(scales);
+        self.loaded
+            .get((name.to_owned(), again.map(|(way, _)| way)), || {
+                let [rows, columns] = self.shape(name)?;
+                self.loaded.make_room(4 * rows * columns);
+                let (mut values, band) = (vec![0.0; rows * columns], BAND.div_ceil(columns));
+                let bands = values.par_chunks_mut(band * columns).enumerate();
+                bands.try_for_each(|(i, values)| {
+                    let rows = i * band..i * band + values.len() / columns;
+                    self.weights.read_into(name, rows, 0..columns, values)
+                })?;
+                if let Some((way, (own, fused))) = again {
+                    values
+                        .par_iter_mut()
+                        .for_each(|x| *x = way.apply(*x, own, fused));
+                }
+                let weight = Matrix::from_shape_vec((rows, columns), values)?;
+                Ok((weight, 4 * rows * columns))
+            })
     }
 
     fn round(&self, mut weight: Matrix) -> Matrix {

@@ -128,6 +128,8 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
         padding,
         tp,
         dtype,
+        activations,
+        kv_cache,
         device,
         transport,
         launcher,
@@ -156,6 +158,8 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
     command.flag("reference", reference);
     command.flag("tp", tp.or(is_ours.then_some(run.world_size)));
     command.flag("dtype", dtype.or(is_ours.then_some(run.dtype)));
+    command.flag("activations", activations);
+    command.flag("kv-cache", kv_cache);
     command.flag("device", device.map(|device| name(&device)));
     command.flag("transport", transport.map(|transport| name(&transport)));
     command.flag("launcher", launcher.as_ref().map(Launcher::typed));

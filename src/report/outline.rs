@@ -47,6 +47,11 @@ pub fn document(filed: &Filed, case: &Case) -> Document {
     });
     document.section("Further findings", [bullets(further.collect())]);
     document.section("To reproduce", reproduction(filed, case));
+    let quantisation = report.quantisation.as_ref();
+    document.section(
+        "Quantisation",
+        quantisation.map(|_| Block::Facts(summary::quantisation(report))),
+    );
     let (heading, coverage) = summary::coverage(report);
     document.section(heading, [Block::Facts(coverage)]);
     let notes = report

@@ -36,8 +36,12 @@ impl Reproducer {
             files.insert("expected.safetensors".to_owned(), expected(context, id)?);
         }
         let room = MOST_BYTES.saturating_sub(files.values().map(Vec::len).sum());
-        // transformers builds the whole model, or none of it.
-        let fits = context.graph.transformers.is_none() && size(context, &needs.weights)? <= room;
+        // transformers builds the whole model, or none of it. Only the model's files have its scales.
+        let weights = &context.model.weights;
+        let has_scales = weights.is_quantised() || !weights.cache.scales.is_empty();
+        let fits = context.graph.transformers.is_none()
+            && !has_scales
+            && size(context, &needs.weights)? <= room;
         let (mut tensors, mut hashes) = (Tensors::default(), BTreeMap::new());
         for (name, rows) in &needs.weights {
             let weight = held(&context.weights, name, rows.as_deref())?;

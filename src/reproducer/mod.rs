@@ -57,11 +57,16 @@ pub fn run(case: &Case) -> Result<(Report, Option<Reproducer>)> {
     let mut first = None;
     let report = crate::run::run(case, &mut |context, finding| {
         if first.is_none() {
-            first = Some(Reproducer::cut(context, finding)?);
+            first = Some((
+                finding.checkpoint.clone(),
+                Reproducer::cut(context, finding)?,
+            ));
         }
         Ok(())
     })?;
-    Ok((report, first))
+    // The rest of the run may have shown that finding to be quantisation.
+    let first = first.filter(|(name, _)| report.findings.iter().any(|x| x.checkpoint == *name));
+    Ok((report, first.map(|(_, reproducer)| reproducer)))
 }
 
 /// Fills a folder with the report's files and the reproducer, and commits it.
@@ -92,10 +97,10 @@ fn rank_file(rank: usize) -> String {
     format!("rank{rank}.safetensors")
 }
 
-/// A model's name with no path of this machine in it: of a folder, only its own name is left.
+/// A model's name with no path of this machine in it: of a folder or a file, only its own name is left.
 fn public_name(model: &str) -> String {
     let path = Path::new(model);
-    if !path.is_dir() {
+    if !path.exists() {
         return model.to_owned();
     }
     let own = path.file_name().unwrap_or_default();

@@ -149,7 +149,7 @@ fn open_named(
             "{}, so replay needs the model ({})",
             match manifest.reference {
                 ReferenceKind::Transformers => "transformers is the reference",
-                _ => "the weights were too large for the report",
+                _ => "the weights were quantised, or too large for the report",
             },
             remedy()
         )

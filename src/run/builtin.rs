@@ -62,6 +62,9 @@ pub fn judge(case: &Case, watch: &mut Watch) -> Result<Report> {
     // The judge gets what it would get from anyone's engine: nothing here tells of the faults.
     let options = judge::Options {
         max_new_tokens: Some(settings.max_new_tokens),
+        // It runs dequantised weights, whatever else their files call for.
+        activations: Some("none".to_owned()),
+        kv_cache: Some("none".to_owned()),
         ..options(case)
     };
     let run = Run {

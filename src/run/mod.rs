@@ -47,6 +47,10 @@ pub fn run(case: &Case, watch: &mut Watch) -> Result<Report> {
         ),
         (Some(folder), None) => judge_recorded(case, folder, watch),
         (None, Some(command)) => command::judge(case, command, watch),
+        (None, None) if case.activations.is_some() || case.kv_cache.is_some() => bail!(
+            "--activations and --kv-cache say what another engine quantises, and difftest's own \
+             quantises nothing: give a --trace or a COMMAND, or leave them out"
+        ),
         (None, None) => builtin::judge(case, watch),
     }
 }
@@ -135,6 +139,8 @@ fn conclude(
 fn options(case: &Case) -> judge::Options {
     judge::Options {
         precision: case.dtype,
+        activations: case.activations.clone(),
+        kv_cache: case.kv_cache.clone(),
         require: case.require.clone(),
         max_new_tokens: case.max_new_tokens,
         ignore_eos: case.ignore_eos.unwrap_or(false),

@@ -26,6 +26,10 @@ pub const BLOCKS: usize = 1024;
 pub const WEIGHT_ELEMENTS: u64 = 1 << 31;
 /// Bytes of one of a model's JSON files.
 pub const MODEL_JSON_BYTES: u64 = 64 << 20;
+/// Values and tensors in the header of a GGUF.
+pub const GGUF_VALUES: usize = 4 << 20;
+/// Experts of one mixture in a GGUF.
+pub const EXPERTS: usize = 4096;
 /// Seconds of a timeout: a week.
 pub const TIMEOUT_SECONDS: f64 = 604_800.0;
 /// Ranks of a sweep of collectives. With more, bf16 could not hold an exact sum of varied terms.

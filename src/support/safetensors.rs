@@ -37,6 +37,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// In bytes.
+    pub fn length(&self) -> u64 {
+        self.data_offsets[1] - self.data_offsets[0]
+    }
+
     /// The bytes that its type and shape take, saturating; none for an unknown type.
     fn bytes(&self) -> Option<u64> {
         let name: de::value::StrDeserializer<de::value::Error> = (*self.dtype).into_deserializer();

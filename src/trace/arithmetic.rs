@@ -8,12 +8,9 @@ use crate::support::dtype::Precision;
 
 const ATTENTION_SUMS: &str = "attention_sums";
 const ROUNDING: &str = "rounding";
-/// The keys that list formats, each with what is held in them.
-const FORMATS: [(&str, &str); 3] = [
-    ("weight_types", "weights"),
-    ("activations", "activations"),
-    ("kv_cache", "key/value cache"),
-];
+const WEIGHT_TYPES: &str = "weight_types";
+const ACTIVATIONS: &str = "activations";
+const KV_CACHE: &str = "kv_cache";
 
 /// The metadata's values, by key.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
@@ -21,8 +18,14 @@ pub struct Arithmetic(pub BTreeMap<String, String>);
 
 impl Arithmetic {
     pub fn has_key(key: &str) -> bool {
-        [ATTENTION_SUMS, ROUNDING, "gguf"].contains(&key)
-            || FORMATS.iter().any(|(known, _)| *known == key)
+        [
+            ATTENTION_SUMS,
+            ROUNDING,
+            WEIGHT_TYPES,
+            ACTIVATIONS,
+            KV_CACHE,
+        ]
+        .contains(&key)
     }
 
     pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
@@ -34,10 +37,7 @@ impl Arithmetic {
             key != ROUNDING || ["nearest", "toward_zero"].contains(&text),
             "{text:?} is unknown: use nearest or toward_zero"
         );
-        // Reproducers copy these, and must not carry a path of the user's machine.
-        if key != "gguf" {
-            self.0.insert(key.to_owned(), text.to_owned());
-        }
+        self.0.insert(key.to_owned(), text.to_owned());
         Ok(())
     }
 
@@ -51,19 +51,18 @@ impl Arithmetic {
         self.0.get(ROUNDING).is_some_and(|way| way == "toward_zero")
     }
 
-    /// Why the run cannot be judged, if it uses a format that replay does not have.
-    pub fn quantisation_doubt(&self) -> Option<String> {
+    /// The formats of the weights, if any of them is a quantised one.
+    pub fn quantised_weights(&self) -> Option<&str> {
         let is_quantised = |format: &str| format.trim().parse::<Precision>().is_err();
-        let quantised = Vec::from_iter(FORMATS.iter().filter_map(|(key, what)| {
-            let formats = self.0.get(*key)?;
-            (formats.split(',').any(is_quantised)).then(|| format!("{what}: {formats}"))
-        }));
-        (!quantised.is_empty()).then(|| {
-            format!(
-                "The run is quantised ({}), and difftest cannot tell that error from a bug's. \
-                 Run with weights and a cache in f16, bf16 or f32.",
-                quantised.join("; ")
-            )
-        })
+        let formats = self.0.get(WEIGHT_TYPES)?;
+        formats.split(',').any(is_quantised).then_some(formats)
+    }
+
+    pub fn activations(&self) -> Option<&str> {
+        self.0.get(ACTIVATIONS).map(String::as_str)
+    }
+
+    pub fn kv_cache(&self) -> Option<&str> {
+        self.0.get(KV_CACHE).map(String::as_str)
     }
 }

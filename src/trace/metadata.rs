@@ -214,8 +214,7 @@ impl Collector {
             "compute_dtype" => metadata.compute_dtype.insert(precision()?).to_string(),
             "weight_dtype" => {
                 let precision = precision().context(
-                    "quantised weights cannot be judged: give the dequantised ones as --model, \
-                     and leave this key out",
+                    "for quantised weights, leave this key out and give their checkpoint as --model",
                 )?;
                 ensure!(
                     precision != Precision::Tf32,

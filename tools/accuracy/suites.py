@@ -14,14 +14,16 @@ from . import hooked, seeded
 from .arrangement import arranged, vouched
 from .binary import Difftest, RefusedError, Result
 from .catalogue import CATALOGUE, TIMED, Fault, Setting
+from .families import FAMILIES, LENGTHS, Rounds, Sizes
 from .forward import simulate
 from .layout_bugs import CATALOGUED, OWN, UNCATALOGUED
 from .layouts import PLAIN, RENAMINGS, TRAITS, Layout, draw_layout
 from .mistakes import InapplicableError, Mistake, require
-from .models import FLAN_BASE, FLAN_SMALL, SMOLLM, T5_SMALL, Model, Zoo, prefix
+from .models import FLAN_SMALL, Model, Zoo, prefix
 from .mutations import MUTATIONS
 from .noise import times_noise
 from .prompts import TEXTURES, Batch, draw_batch
+from .quantised import QuantisedModel, QuantisedSimulator, draw_bug, draw_scheme
 from .scoring import Truth
 from .sites import operation
 from .styles import draw_style
@@ -47,81 +49,6 @@ TRAIT_COUNTS = (8, 6, 3, 2, 0, 0, 1)
 ROTARY_TRAITS = ("repeated kv", "permuted qk", "folded scale")
 STAGES_ALONE, COMBINED = "pipeline alone", "combined"
 THINNED = ("complete", "blocks", "logits")
-LENGTHS = ((1, 1), (2, 8), (9, 40), (41, 160), (161, 511), (512, 512))
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """How large the batches are. The dearer the model, the smaller."""
-
-    lengths: tuple[float, ...]
-    """The odds of each of `LENGTHS`, in a healthy run."""
-    rows: int
-    rows_when_long: int
-    steps: int
-    long_answers: float = 0
-    """The chance that a teacher-forced run has up to 200 steps."""
-    faulty_length: int = 32
-
-
-@dataclass(frozen=True)
-class Rounds:
-    """How often a suite takes each of its kinds in turn, and when it uses real weights."""
-
-    count: int
-    real_every: int
-    """In one round of so many."""
-    real_stride: int = 1
-    """For one of so many kinds of that round."""
-
-
-@dataclass(frozen=True)
-class Family:
-    real_models: Callable[[bool], dict[str, int]]
-    """The odds of each, given whether a large one may be among them."""
-    real_sizes: Sizes
-    seeded_sizes: Sizes
-    most_ranks: int
-    catalogue: Rounds
-    subtle: Rounds
-    mutations: Rounds
-    layouts: Rounds
-    seeded_only: tuple[str, ...] = ()
-    """The kinds of fault that are never drawn on real weights."""
-
-
-FAMILIES = {
-    "t5": Family(
-        lambda large: {FLAN_SMALL: 12, T5_SMALL: 10, FLAN_BASE: int(large)},
-        Sizes((5, 20, 65, 7, 1.5, 1.5), rows=4, rows_when_long=1, steps=6),
-        Sizes((5, 20, 50, 15, 6, 4), rows=4, rows_when_long=2, steps=12, long_answers=0.1),
-        most_ranks=8,
-        catalogue=Rounds(5, real_every=5),
-        subtle=Rounds(50, real_every=4),
-        mutations=Rounds(4, real_every=4),
-        layouts=Rounds(20, real_every=20),
-    ),
-    "llama": Family(
-        lambda _large: {SMOLLM: 1},
-        Sizes((5, 70, 23.5, 1, 0.25, 0.25), rows=2, rows_when_long=1, steps=3, faulty_length=10),
-        Sizes((5, 35, 52, 6, 1, 1), rows=3, rows_when_long=1, steps=6, faulty_length=14),
-        most_ranks=9,
-        catalogue=Rounds(3, real_every=3, real_stride=4),
-        subtle=Rounds(30, real_every=30),
-        mutations=Rounds(3, real_every=3, real_stride=6),
-        layouts=Rounds(20, real_every=20, real_stride=3),
-        # SmolLM2 has no biases, some logit above zero, and no factor common to its 9 heads and
-        # their 64 channels. Diagnosing a long prompt on it is too dear.
-        seeded_only=(
-            "column bias dropped",
-            "row-bias-repeated, n",
-            "row-bias-repeated, n-1",
-            "token-selection, padding",
-            "wrong-split-axis, head-dim",
-            "rope-position, bf16",
-        ),
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -433,6 +360,28 @@ def catalogue(faults: list[Fault], draw: Draw) -> Trial:
     return _injected(draw, fault, model, ranks, options, inject)
 
 
+def quantised(draw: Draw) -> Trial:
+    """Five of six runs are healthy."""
+    rng, precision = draw.rng, draw.weighted({"bf16": 12, "f16": 4, "f32": 2})
+    scheme = draw_scheme(rng, precision)
+    model = QuantisedModel(draw.model(), scheme, draw.folder / "model")
+    ranks, batch = min(draw.world_size(model), 4), draw.short_batch(model)
+    style = draw_style(rng, precision, model.config, model.real)
+    settings = asdict(scheme) | asdict(style)
+    twin = QuantisedSimulator(scheme, model, batch, ranks, style).run()
+    require(twin.is_finite())
+    if draw.index % 6 < 5:
+        level = draw.weighted({"complete": 12, "hooks": 3, "blocks": 3, "logits": 2})
+        view = View(level, _shown(model, twin, PLAIN, level, rng))
+        return Trial("healthy", "simulator", model, twin, [view], settings)
+    kind, cause, bug = draw_bug(rng, model, scheme, ranks)
+    trace = QuantisedSimulator(scheme, model, batch, ranks, style, bug).run()
+    require(trace.is_finite() and min(changes(trace, twin, bug.site).values(), default=0) > 0.01)
+    names = model.config.checkpoints()
+    view = View("complete", names, _truth(cause, bug.site, names, model, (trace, twin)))
+    return Trial(kind, "simulator", model, trace, [view], settings | {"site": bug.site})
+
+
 def overflow(draw: Draw) -> Trial:
     """flan-t5-small in f16, which leaves that range with nothing injected."""
     model = draw.zoo.real(FLAN_SMALL)
@@ -497,6 +446,6 @@ SUITES = {
         "overflow": Suite(overflow, 3, lambda _index: True),
         "timing": Suite(timing, len(TIMED), lambda _index: True),
     },
-    "llama": _suites("llama"),
+    "llama": _suites("llama") | {"quantised": Suite(quantised, 600, lambda _index: False)},
 }
 """By family, then by name."""

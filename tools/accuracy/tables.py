@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -148,6 +149,21 @@ def _layouts(cases: list[Case]) -> Iterator[str]:
     yield table("Bugs in each layout, thinner traces", groups, columns | BEYOND)
 
 
+def _quantised(cases: list[Case]) -> Iterator[str]:
+    healthy = [case for case in cases if not case["truth"]]
+    groups = grouped(healthy, lambda case: f"trace: {case['level']}")
+    for key in ("weights", "activations", "cache"):
+        groups |= grouped(healthy, partial(_setting, key))
+    columns = RUNS | {"False alarms": flag("found")} | INCONCLUSIVE
+    yield table("Healthy quantised runs", groups | {"**All**": healthy}, columns)
+    faulty = _by_kind([case for case in cases if case["truth"]])
+    yield table("Bugs in quantised runs", faulty, RUNS | FOUND | NAMED | INCONCLUSIVE)
+
+
+def _setting(key: str, case: Case) -> str:
+    return f"{key}: {case['settings'][key] or 'not quantised'}"
+
+
 def _overflow(cases: list[Case]) -> Iterator[str]:
     groups = grouped(cases, lambda case: f"trace: {case['level']}")
     yield table("Overflow of flan-t5-small in f16", groups, RUNS | FOUND | NAMED | INCONCLUSIVE)
@@ -167,6 +183,7 @@ RENDERERS = {
     "subtle": _subtle,
     "mutations": _mutations,
     "layouts": _layouts,
+    "quantised": _quantised,
     "overflow": _overflow,
     "timing": _timing,
 }

@@ -4,6 +4,7 @@ It takes the families whose mixture has a router and stacked SwiGLU experts, suc
 Qwen's mixtures and DeepSeek-V3. Attention stays whole on every rank.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ class Plan:
     is_joint: bool = True
     router: torch.dtype = torch.float32
     bug: Bug | None = None
+    # What is done to the input of each of the experts' products.
+    quantise: Callable[[Tensor], Tensor] = torch.clone
 
 
 def convert(model: Any, plan: Plan, block: int | None = None) -> Any:
@@ -97,8 +100,9 @@ class Experts(nn.Module):
         total = torch.zeros_like(x, dtype=torch.float32)
         for own in range(len(self.down)):
             tokens, slots = torch.where(ids == self.first + own)
-            inner = silu(linear(x[tokens], self.gate[own])) * linear(x[tokens], self.up[own])
-            result = linear(inner, self.down[own]).float()
+            given = self.plan.quantise(x[tokens])
+            inner = silu(linear(given, self.gate[own])) * linear(given, self.up[own])
+            result = linear(self.plan.quantise(inner), self.down[own]).float()
             total.index_add_(0, tokens, result * weights[tokens, slots, None])
         return total.to(x.dtype) if self.plan.is_joint else _reduce(total.to(x.dtype), self.plan)
 

@@ -14,6 +14,7 @@ pub mod norm;
 pub mod reduce;
 pub mod rotary;
 pub mod row_bias;
+pub mod scales;
 pub mod setting;
 pub mod weights;
 

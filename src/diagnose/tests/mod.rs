@@ -359,20 +359,15 @@ fn quantised_weights_are_called_that() {
         model: Some(folder.path().display().to_string()),
         ..case("tiny", 2, &[])
     });
-    let findings = Dump {
+    let report = Dump {
         model: "seeded:tiny".to_owned(),
         ..dump
     }
-    .judge()
-    .findings;
+    .judge();
+    assert_eq!(report.findings, []);
     assert!(
-        findings[0].evidence[0].to_string().contains("quantised"),
+        report.doubts[0].contains("as quantised weights would"),
         "{:?}",
-        findings[0]
-    );
-    assert!(
-        findings
-            .iter()
-            .all(|finding| finding.cause == "unexplained")
+        report.doubts
     );
 }

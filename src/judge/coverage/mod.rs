@@ -5,8 +5,10 @@ mod model_mismatch;
 mod ranks;
 mod steps;
 mod tally;
+mod unreplayed;
 mod untried;
 
 pub use model_mismatch::ModelMismatch;
 pub use ranks::of_files as doubts_of_files;
 pub use tally::{NOTHING_TO_COMPARE, Tally};
+pub use unreplayed::Unreplayed;

@@ -92,7 +92,7 @@ fn other_name<'a>(context: &ReplayContext<'a>) -> Option<&'a str> {
         context.recording.trace.metadata.model.as_deref()?,
         context.model.name.as_str(),
     );
-    let is_folder = |name: &str| name.starts_with(['/', '.', '~']) || Path::new(name).is_dir();
+    let is_folder = |name: &str| name.starts_with(['/', '.', '~']) || Path::new(name).exists();
     let last_segment = |name: &str| name.rsplit('/').next().map(str::to_lowercase);
     (!is_folder(declared) && !is_folder(given) && last_segment(declared) != last_segment(given))
         .then_some(declared)

@@ -62,6 +62,7 @@ pub fn blank(model: &Model, trace: &Trace, dtype: Precision, world_size: usize) 
         coverage: Default::default(),
         unknown_names: Vec::new(),
         notes: trace.notes.clone(),
+        quantisation: None,
         closeup: None,
     }
 }

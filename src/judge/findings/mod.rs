@@ -4,6 +4,7 @@ mod closeup;
 mod entries;
 mod extent;
 mod notes;
+mod quantisation;
 
 pub use closeup::of as closeup;
 pub use entries::{
@@ -12,3 +13,4 @@ pub use entries::{
 };
 pub use extent::wrong_lines;
 pub use notes::of as notes;
+pub use quantisation::of as quantisation;

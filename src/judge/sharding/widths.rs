@@ -26,6 +26,8 @@ pub struct Sharding {
     pub unplaced: BTreeSet<NodeId>,
     /// Checkpoints that the engine keeps in another form, likewise.
     pub set_aside: BTreeSet<NodeId>,
+    /// Of products whose input may go unquantised: the rows that did.
+    pub spared_rows: BTreeMap<NodeId, Vec<bool>>,
 }
 
 impl Sharding {
@@ -47,6 +49,7 @@ impl Sharding {
             misfits: BTreeSet::new(),
             unplaced: BTreeSet::new(),
             set_aside: BTreeSet::new(),
+            spared_rows: BTreeMap::new(),
         }
     }
 

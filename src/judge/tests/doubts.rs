@@ -171,5 +171,8 @@ fn a_quantised_run_is_neither_a_bug_nor_a_pass() {
         &declaring(&[], "weight_types", "f16,q8_0"),
         "weights: f16,q8_0",
     );
-    assert_inconclusive(&declaring(&["head-order"], "kv_cache", "fp8"), "cache: fp8");
+    assert_inconclusive(&declaring(&["head-order"], "kv_cache", "iq4_nl"), "iq4_nl");
+    let unquantised = declaring(&[], "kv_cache", "fp8").judge();
+    assert_consistent(&unquantised);
+    assert!(unquantised.quantisation.unwrap().variants[0].contains("does not quantise"));
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::judge::context::Formats;
 use crate::judge::recording::Recording;
+use crate::quantisation::Scheme;
 use crate::reference::{NodeId, Op};
 use crate::support::dtype::{Dtype, Precision};
 
@@ -14,12 +15,17 @@ const DISTINCT_VALUES: usize = 8;
 
 /// The formats that the trace could have been computed in, the one that it suggests first. Any
 /// other is tried only if that one finds something wrong.
-pub fn candidates(recording: &Recording, declared: Option<Precision>) -> Result<Vec<Formats>> {
+pub fn candidates(
+    recording: &Recording,
+    declared: Option<Precision>,
+    scheme: Scheme,
+) -> Result<Vec<Formats>> {
     let suggested = declared.map_or_else(|| narrowest_fit(recording), Ok)?;
     let weight_dtype = recording.trace.metadata.weight_dtype;
     let usual = |compute: Precision| Formats {
         compute,
         weights: weight_dtype.unwrap_or(compute.storage()),
+        scheme: scheme.beyond(compute),
     };
 
     // Weights that are wider than the run's format pass as noise. Narrower ones do not.
@@ -30,8 +36,8 @@ pub fn candidates(recording: &Recording, declared: Option<Precision>) -> Result<
         .into_iter()
         .filter(|&precision| declared.is_none() && precision < suggested);
     let narrower = narrower.map(|weights| Formats {
-        compute: suggested,
         weights,
+        ..usual(suggested)
     });
     Ok([usual(suggested)]
         .into_iter()

@@ -3,6 +3,8 @@
 pub mod bias;
 pub mod formats;
 pub mod other_form;
+pub mod quantisation;
 pub mod reorder;
 pub mod residual_apart;
+pub mod spared_rows;
 pub mod uneven_split;

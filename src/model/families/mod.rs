@@ -13,7 +13,7 @@ mod qwen2;
 mod qwen3;
 mod t5;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use super::config::Config;
@@ -50,7 +50,6 @@ pub fn read(settings: &Settings) -> Result<Config> {
             .with_context(|| format!("model_type is missing: add it, as one of {supported}"))?
         }
     };
-    refuse_quantised(settings)?;
     read(settings)
 }
 
@@ -58,15 +57,4 @@ pub fn read(settings: &Settings) -> Result<Config> {
 pub fn is_foreign(settings: &Map<String, Value>) -> bool {
     let stated = settings.get("model_type").and_then(Value::as_str);
     stated.is_some_and(|stated| FAMILIES.iter().all(|(name, ..)| *name != stated))
-}
-
-pub fn refuse_quantised(settings: &Settings) -> Result<()> {
-    // MLX writes the second.
-    for setting in ["quantization_config", "quantization"] {
-        ensure!(
-            settings.value(setting).is_none(),
-            "{setting} is set: use the model's f32, bf16 or f16 weights"
-        );
-    }
-    Ok(())
 }

@@ -65,7 +65,6 @@ fn what_cannot_be_computed_is_refused_by_name() {
     for (setting, value) in [
         ("model_type", json!("longt5")),
         ("model_type", Value::Null),
-        ("quantization_config", json!({})),
         ("feed_forward_proj", json!("gated-mish")),
         ("feed_forward_proj", json!("tanh")),
         ("dense_act_fn", json!("quick_gelu")),
@@ -218,7 +217,6 @@ fn what_a_llama_cannot_compute_is_refused_by_name() {
         ("rope_scaling", json!({"rope_type": "llama3"})),
         ("rope_scaling", json!("llama3")),
         ("rope_theta", json!(0)),
-        ("quantization_config", json!({"bits": 4})),
         ("num_key_value_heads", json!(5)),
         ("num_key_value_heads", json!(0)),
         ("num_attention_heads", json!(0)),

@@ -3,24 +3,29 @@
 mod outline;
 mod worker;
 
-use std::fmt;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ndarray::{Array2, ArrayView2};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::architecture::{HEAD, Head, Tying};
 use super::config::{Config, Sizes};
-use super::files::{read_settings, weight_files, with_end_tokens};
+use super::decoded::{Decoded, Quantised};
+use super::files::{CONFIG, read_settings, weight_files, with_end_tokens};
 use super::open::Opening;
-use super::weights::{Source, Weights};
+use super::quantised;
+use super::weights::{Part, Source, Weights, read_whole};
 use crate::support::dtype::Dtype;
+use crate::support::signals::Scratch;
 pub use outline::{Module, ModuleOp, Outline};
-use worker::Worker;
+pub use worker::Need;
+use worker::{Answer, Worker};
 
 /// The suffix of a weight that the model holds as `[inputs, outputs]`.
 const TRANSPOSED: &str = ".T";
@@ -28,6 +33,7 @@ const TRANSPOSED: &str = ".T";
 pub struct Transformers {
     pub outline: Outline,
     worker: Worker,
+    decoded: Decoded,
 }
 
 /// One forward pass.
@@ -54,6 +60,50 @@ pub struct Request<'a, J: Serialize> {
     pub jitter: Option<J>,
     /// `[rank, ranks]`, for a rank's term of experts that tensor parallelism cuts.
     pub share: Option<[usize; 2]>,
+    /// The worker asks for the inputs of products, and for those of attention.
+    pub quantises_inputs: bool,
+    pub quantises_cache: bool,
+    pub scales: Option<ScaleChange>,
+}
+
+/// A suspected mistake in the scales of experts.
+#[derive(Clone, Copy, Serialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum ScaleChange {
+    Inverted,
+    /// Each shard, `of` so many, has those of the one that comes `by` before it.
+    Shifted {
+        by: isize,
+        of: usize,
+        weights: ExpertWeights,
+    },
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExpertWeights {
+    All,
+    Inward,
+    Outward,
+}
+
+/// Answers the worker's needs of tensors, and leaves any other to `other`.
+fn serving<'a>(
+    decoded: &'a Decoded,
+    other: Option<&'a Answer>,
+) -> impl Fn(Need, Array2<f32>) -> Result<Array2<f32>> + 'a {
+    move |need, given| match (need, other) {
+        (Need::Tensor(name, part), _) => {
+            let tensor = decoded
+                .tensors
+                .get(&name)
+                .context("no tensor has that name")?;
+            read_whole(&*tensor.source, part, tensor.matrix_shape())
+                .with_context(|| format!("cannot read {name}"))
+        }
+        (need, Some(other)) => other(need, given),
+        (_, None) => bail!("the worker asked for a quantiser out of turn"),
+    }
 }
 
 impl Transformers {
@@ -62,25 +112,39 @@ impl Transformers {
         &self,
         request: &Request<impl Serialize>,
         inputs: &[ArrayView2<f32>],
+        quantise: &Answer,
     ) -> Result<Array2<f32>> {
-        self.worker.matrix("node", request, inputs)
+        self.worker.matrix(
+            "node",
+            request,
+            inputs,
+            &serving(&self.decoded, Some(quantise)),
+        )
+    }
+
+    /// Of a decoded tensor, by its name in the files.
+    pub fn quantised(&self, name: &str) -> Option<&Quantised> {
+        self.decoded.tensors.get(name)?.source.quantised()
     }
 
     /// By the model's own forward pass in f32, from position `first` on: `[B·(T − first), V]`.
     pub fn logits(&self, run: &Pass, first: usize) -> Result<Array2<f32>> {
         let request = json!({"run": run, "first": first});
-        self.worker.matrix("logits", &request, &[])
+        self.worker
+            .matrix("logits", &request, &[], &serving(&self.decoded, None))
     }
 
     /// Those of the named modules that a `change` of the config, as in [`Request`], makes others.
     pub fn changed(&self, run: &Pass, change: &str, names: &[&str]) -> Result<Vec<String>> {
         let request = json!({"run": run, "change": change, "names": names});
-        self.worker.value("changed", &request)
+        self.worker
+            .value("changed", &request, &serving(&self.decoded, None))
     }
 
     /// The text model's settings as transformers reads them, and its class's defaults.
     pub fn settings(&self) -> Result<[Map<String, Value>; 2]> {
-        self.worker.value("settings", &json!({}))
+        self.worker
+            .value("settings", &json!({}), &serving(&self.decoded, None))
     }
 }
 
@@ -112,8 +176,37 @@ pub(super) fn open(
         "revision": revision,
         "trust": opening.trust_remote_code,
     });
+    let decoded = quantised::open(folder, &stated)?;
+    let (config, weights) = start(place, stated, decoded, opening)?;
+    Ok((with_end_tokens(config, folder), weights))
+}
+
+/// A model with these settings of `config.json`, all of whose tensors are decoded.
+pub(super) fn open_decoded(
+    stated: Map<String, Value>,
+    decoded: Decoded,
+    opening: &Opening,
+) -> Result<(Config, Weights)> {
+    let folder = Scratch::new()?;
+    fs::write(folder.path().join(CONFIG), json!(stated).to_string())?;
+    let place = json!({"folder": folder.path(), "files": [], "source": "", "revision": null, "trust": false});
+    start(place, stated, decoded, opening)
+}
+
+fn start(
+    mut place: Value,
+    stated: Map<String, Value>,
+    decoded: Decoded,
+    opening: &Opening,
+) -> Result<(Config, Weights)> {
+    let shapes = decoded
+        .tensors
+        .iter()
+        .map(|(name, x)| (name, (&x.shape, x.is_transposed)));
+    (place["decoded"], place["replaced"]) =
+        (json!(BTreeMap::from_iter(shapes)), json!(decoded.replaced));
     let worker = Worker::start(opening)?;
-    let outline: Outline = worker.value("open", &place)?;
+    let outline: Outline = worker.value("open", &place, &serving(&decoded, None))?;
     outline.check()?;
     let vocab_size = outline.nodes.last().map_or(0, |logits| logits.width);
     let is_token = |token: &u32| (*token as usize) < vocab_size;
@@ -123,7 +216,11 @@ pub(super) fn open(
     );
     let eos_tokens = Vec::from_iter(outline.eos_tokens.iter().copied().filter(is_token));
     let pad_token = outline.pad_token.filter(is_token);
-    let model = Arc::new(Transformers { outline, worker });
+    let model = Arc::new(Transformers {
+        outline,
+        worker,
+        decoded,
+    });
     let config = Config {
         // The other sizes and the layers are for difftest's own graph and engine.
         sizes: Sizes {
@@ -147,31 +244,71 @@ pub(super) fn open(
         transformers: Some(Arc::clone(&model)),
         stated,
     };
-    Ok((with_end_tokens(config, folder), weights(&model)))
+    Ok((config, weights(&model)))
 }
 
 fn weights(model: &Arc<Transformers>) -> Weights {
     let mut weights = Weights::default();
+    weights.cache = model.decoded.cache.clone();
     for (name, &[rows, columns]) in &model.outline.weights {
-        for (name, shape) in [
-            (name.clone(), [rows, columns]),
-            ([name, TRANSPOSED].concat(), [columns, rows]),
-        ] {
-            let source = Served(Arc::clone(model), name.clone());
-            weights.insert(&name, shape, Arc::new(source));
-        }
+        let origin = model.outline.origins.get(name);
+        let tensor =
+            origin.and_then(|(name, is_whole)| Some((model.decoded.tensors.get(name)?, *is_whole)));
+        let about = tensor
+            .and_then(|(tensor, _)| tensor.source.quantised())
+            .cloned();
+        let served = |name: &str| {
+            let (model, name) = (Arc::clone(model), name.to_owned());
+            Arc::new(Served {
+                model,
+                name,
+                about: about.clone(),
+            })
+        };
+        let source = match tensor {
+            Some((tensor, true)) if tensor.matrix_shape() == [rows, columns] => {
+                Arc::clone(&tensor.source)
+            }
+            _ => served(name),
+        };
+        weights.insert(name, [rows, columns], source);
+        let name = [name, TRANSPOSED].concat();
+        weights.insert(&name, [columns, rows], served(&name));
     }
     weights
 }
 
 /// A weight by the name, and in the form, that transformers gives it as it loads the files.
-struct Served(Arc<Transformers>, String);
+struct Served {
+    model: Arc<Transformers>,
+    name: String,
+    about: Option<Quantised>,
+}
 
 impl Source for Served {
     fn read(&self, rows: Range<usize>, columns: Range<usize>, out: &mut [f32]) -> Result<()> {
+        self.read_part(Part::Values, rows, columns, out)
+    }
+
+    fn quantised(&self) -> Option<&Quantised> {
+        self.about.as_ref()
+    }
+
+    fn read_part(
+        &self,
+        part: Part,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        out: &mut [f32],
+    ) -> Result<()> {
         let [rows, columns] = [rows, columns].map(|range| [range.start, range.end]);
-        let request = json!({"name": self.1, "rows": rows, "columns": columns});
-        let block = self.0.worker.matrix("weight", &request, &[])?;
+        let request = json!({"name": self.name, "part": part, "rows": rows, "columns": columns});
+        let block = self.model.worker.matrix(
+            "weight",
+            &request,
+            &[],
+            &serving(&self.model.decoded, None),
+        )?;
         let values = block.as_slice().filter(|values| values.len() == out.len());
         out.copy_from_slice(values.context("transformers gave a block of another size")?);
         Ok(())

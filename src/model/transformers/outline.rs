@@ -16,6 +16,8 @@ pub struct Outline {
     pub nodes: Vec<Module>,
     /// The shape of each as a matrix.
     pub weights: BTreeMap<String, [usize; 2]>,
+    /// Of each weight that is made of decoded tensors: the first, and whether it is just that one.
+    pub origins: BTreeMap<String, (String, bool)>,
     pub heads: Option<usize>,
     pub window: Option<usize>,
     /// Only in a model with an encoder.

@@ -14,6 +14,8 @@ use serde_json::Value;
 
 use crate::launch::{Echo, Helper, last_lines};
 use crate::model::open::Opening;
+use crate::model::weights::Part;
+use crate::quantisation::Role;
 use crate::support::signals::Scratch;
 use crate::support::{limits, python};
 
@@ -37,7 +39,24 @@ enum Header {
     Value(Value),
     Matrix([usize; 2]),
     Error(String),
+    /// It goes on with the request once it has an answer, for a matrix of this shape.
+    Need(Need, [usize; 2]),
 }
+
+/// What the worker asks in turn, so that quantisation is written once.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Need {
+    /// A decoded tensor, by its name.
+    Tensor(String, Part),
+    /// The matrix, as a product with this decoded tensor, or with another weight, gets it.
+    Input(Option<String>),
+    /// The matrix `[heads, D]`, as attention gets it.
+    Cache(Role),
+}
+
+/// It runs while the worker is held, so it must not wait for other work on the thread pool.
+pub type Answer<'a> = dyn Fn(Need, Array2<f32>) -> Result<Array2<f32>> + 'a;
 
 #[derive(Serialize)]
 struct Message<'a, T> {
@@ -76,8 +95,13 @@ impl Worker {
         })
     }
 
-    pub fn value<T: DeserializeOwned>(&self, ask: &str, arguments: &impl Serialize) -> Result<T> {
-        match self.ask(ask, arguments, &[])? {
+    pub fn value<T: DeserializeOwned>(
+        &self,
+        ask: &str,
+        arguments: &impl Serialize,
+        answer: &Answer,
+    ) -> Result<T> {
+        match self.ask(ask, arguments, &[], answer)? {
             (Header::Value(value), _) => serde_json::from_value(value).context(NAME),
             _ => bail!("{NAME} gave a matrix where none was asked for"),
         }
@@ -88,8 +112,9 @@ impl Worker {
         ask: &str,
         arguments: &impl Serialize,
         inputs: &[ArrayView2<f32>],
+        answer: &Answer,
     ) -> Result<Array2<f32>> {
-        match self.ask(ask, arguments, inputs)? {
+        match self.ask(ask, arguments, inputs, answer)? {
             (Header::Matrix(shape), values) => Ok(Array2::from_shape_vec(shape, values)?),
             _ => bail!("{NAME} gave no matrix"),
         }
@@ -100,6 +125,7 @@ impl Worker {
         ask: &str,
         arguments: &impl Serialize,
         inputs: &[ArrayView2<f32>],
+        answer: &Answer,
     ) -> Result<(Header, Vec<f32>)> {
         let message = Message {
             ask,
@@ -111,13 +137,30 @@ impl Worker {
         let helper = state.as_mut().map_err(|why| anyhow!(why.clone()))?;
         // A worker that cannot start says why and goes, so a failed write may still have a reply.
         let _ = send(helper, &line, inputs);
-        match receive(helper) {
-            Ok((Header::Error(message), _)) => bail!("{NAME}: {message}"),
-            Ok(reply) => Ok(reply),
-            Err(_) => {
-                let why = self.obituary(helper);
-                *state = Err(why.clone());
-                bail!(why)
+        let mut unanswered = None;
+        loop {
+            match receive(helper) {
+                Ok((Header::Need(need, shape), values)) => {
+                    let given = Array2::from_shape_vec(shape, values).map_err(Into::into);
+                    let _ = match given.and_then(|given| answer(need, given)) {
+                        Ok(matrix) => {
+                            send(helper, &format!("{:?}\n", matrix.shape()), &[matrix.view()])
+                        }
+                        Err(error) => {
+                            unanswered = Some(error);
+                            send(helper, "null\n", &[])
+                        }
+                    };
+                }
+                Ok((Header::Error(message), _)) => {
+                    return Err(unanswered.unwrap_or_else(|| anyhow!("{NAME}: {message}")));
+                }
+                Ok(reply) => return unanswered.map_or(Ok(reply), Err),
+                Err(_) => {
+                    let why = self.obituary(helper);
+                    *state = Err(why.clone());
+                    bail!(why)
+                }
             }
         }
     }
@@ -169,7 +212,7 @@ fn receive(helper: &mut Helper) -> Result<(Header, Vec<f32>)> {
         }
     };
     let mut values = Vec::new();
-    if let Header::Matrix([rows, columns]) = header {
+    if let Header::Matrix([rows, columns]) | Header::Need(_, [rows, columns]) = header {
         values.try_reserve_exact(rows.saturating_mul(columns))?;
         values.resize(rows * columns, 0.0);
         (helper.output).read_exact(bytemuck::cast_slice_mut(&mut values))?;

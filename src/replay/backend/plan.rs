@@ -3,8 +3,10 @@
 use ndarray::{Array2, ArrayView1, ArrayView2, s};
 
 use crate::model::architecture::{Attention, PositionBias, Window};
+use crate::quantisation::Cache;
 use crate::reference::attention::{Keys, bucket, positions};
 use crate::reference::{Matrix, rotary};
+use crate::support::dtype::Dtype;
 
 /// `[B, Tk]`: where each token stands.
 pub type Positions = Array2<f64>;
@@ -23,6 +25,20 @@ pub struct AttentionPlan {
     pub rotation: Option<Rotation>,
     /// The engine keeps the running sum of weighted values in f16.
     pub sums_in_f16: bool,
+    pub cache: Option<CachePlan>,
+}
+
+/// A cache that is narrower than the run. Each array is of the queries, the keys and the values.
+#[derive(Debug, Clone, Copy)]
+pub struct CachePlan {
+    pub cache: Cache,
+    pub scales: [f32; 3],
+    /// It is the very one that the engine had.
+    pub is_as_recorded: [bool; 3],
+    /// The run's format.
+    pub dtype: Dtype,
+    /// The positions of the prompt's pass.
+    pub prefill: usize,
 }
 
 /// A position bias, laid out by the key's offset from the query.
@@ -68,6 +84,7 @@ impl AttentionPlan {
                 magnitude: rope.magnitude,
             }),
             sums_in_f16: false,
+            cache: None,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
+use super::quantised::Quantisation;
 use crate::reference::{Batch, Graph, Matrix, Node, NodeId, Sequence};
 use crate::replay::backend::Backend;
 use crate::replay::jitter::Jitter;
@@ -44,6 +45,7 @@ pub struct Step<'a> {
     /// Logits before this position are left at zero: a prompt's are large, and seldom recorded.
     pub first_logits: usize,
     pub sums_attention_in_f16: bool,
+    pub quantisation: Quantisation<'a>,
 }
 
 impl<'a> Step<'a> {

@@ -25,6 +25,7 @@ impl<'a> Step<'a> {
         };
         Ok(AttentionPlan {
             sums_in_f16: self.sums_attention_in_f16,
+            cache: self.cache_plan(),
             ..AttentionPlan::new(attention, &keys)
         })
     }

@@ -5,7 +5,9 @@ mod call;
 mod heads;
 mod module;
 mod projection;
+mod quantised;
 mod run;
 
 pub use call::{Call, Step, each_rank, sum};
 pub use module::{pass, ranking};
+pub use quantised::Quantisation;

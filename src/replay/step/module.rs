@@ -5,9 +5,11 @@ use ndarray::{Array1, ArrayView1, ArrayView2, Zip};
 
 use super::call::{Call, Step};
 use crate::model::Reading;
-use crate::model::transformers::{Pass, Request, Transformers};
+use crate::model::transformers::{Need, Pass, Request, ScaleChange, Transformers};
+use crate::quantisation::Role;
 use crate::reference::{Batch, Graph, Matrix, Op, Sequence};
 use crate::replay::jitter::Jitter;
+use crate::replay::quantise::{Boundaries, take_rows};
 use crate::replay::value::Value;
 use crate::support::dtype::Dtype;
 
@@ -57,7 +59,17 @@ impl<'a> Step<'a> {
             let agree = inputs.iter().all(Value::is_shared);
             let by_rank = (0..if agree { 1 } else { self.ranks() }).map(|rank| {
                 let inputs = Vec::from_iter(inputs.iter().map(|x| x.rank(rank).view()));
-                self.ask(&pass, &inputs, call.jitter, None)
+                let mut value = self.ask(&pass, &inputs, call.jitter, None, None)?;
+                if self.cache().is_some_and(|cache| cache.spares_prompt) {
+                    let mut plain = *self;
+                    plain.quantisation.scheme.cache = None;
+                    let plain = plain.ask(&pass, &inputs, call.jitter, None, None)?;
+                    let positions = self.sequence().ids.ncols();
+                    take_rows(&mut value, &plain, |row| {
+                        row % positions < self.batch.prefill
+                    });
+                }
+                Ok(value)
             });
             Ok(Value::by_rank(by_rank.collect::<Result<Vec<_>>>()?))
         };
@@ -71,6 +83,16 @@ impl<'a> Step<'a> {
         calls: &[Call],
         route: impl Fn(usize, usize) -> Option<usize>,
     ) -> Result<Vec<Value>> {
+        self.changed_experts(calls, route, |_| None)
+    }
+
+    /// The same, with what is done to the `scales` on each rank.
+    pub fn changed_experts(
+        &self,
+        calls: &[Call],
+        route: impl Fn(usize, usize) -> Option<usize>,
+        scales: impl Fn(usize) -> Option<ScaleChange>,
+    ) -> Result<Vec<Value>> {
         let pass = self.pass();
         let term = |call: &Call, rank: usize| {
             let [mut ids, mut weights] = [1, 2].map(|i| call.input(i, rank).clone());
@@ -82,7 +104,13 @@ impl<'a> Step<'a> {
                 });
             let inputs = [call.input(0, rank).view(), ids.view(), weights.view()];
             let share = self.cuts_experts().then_some([rank, self.ranks()]);
-            self.ask(&pass, &inputs, call.jitter.at(rank as u64), share)
+            self.ask(
+                &pass,
+                &inputs,
+                call.jitter.at(rank as u64),
+                share,
+                scales(rank),
+            )
         };
         let of_call = |call: &Call| {
             let terms = (0..self.ranks()).map(|rank| term(call, rank));
@@ -118,6 +146,7 @@ impl<'a> Step<'a> {
         inputs: &[ArrayView2<f32>],
         jitter: Jitter,
         share: Option<[usize; 2]>,
+        scales: Option<ScaleChange>,
     ) -> Result<Matrix> {
         let shape = (self.sequence().ids.len(), self.node().width);
         if shape.0 == 0 {
@@ -130,8 +159,13 @@ impl<'a> Step<'a> {
             change: self.graph.changed_settings.as_deref(),
             jitter: (!jitter.is_exact()).then_some(jitter),
             share,
+            quantises_inputs: self.quantises_activations(),
+            quantises_cache: self.cache().is_some(),
+            scales,
         };
-        let value = model.replay(&request, inputs);
+        let value = model.replay(&request, inputs, &|need, x| {
+            Ok(self.quantise_for(model, need, x, jitter))
+        });
         let value = value.with_context(|| format!("cannot replay {name}"))?;
         ensure!(
             value.dim() == shape,
@@ -139,5 +173,46 @@ impl<'a> Step<'a> {
             value.dim()
         );
         Ok(value)
+    }
+
+    /// What the worker needs of a quantiser, in the midst of a module.
+    fn quantise_for(
+        &self,
+        model: &Transformers,
+        need: Need,
+        mut x: Matrix,
+        jitter: Jitter,
+    ) -> Matrix {
+        // Whatever has been computed with jitter since the recorded input lies off the run's grid.
+        let dtype = self.precision.storage();
+        let is_as_recorded = dtype != Dtype::F32 && x.iter().all(|&x| dtype.round(x) == x);
+        let boundaries = Boundaries {
+            jitter,
+            is_as_recorded,
+        };
+        match (need, self.cache_plan()) {
+            (Need::Input(weight), _) => {
+                let weight = weight.and_then(|name| model.quantised(&name));
+                let is_spared =
+                    weight.is_some_and(|x| x.is_input_optional) && jitter.at(21).choose(2) == 1;
+                if let Some((quantiser, stored)) =
+                    self.input_quantiser(weight).filter(|_| !is_spared)
+                {
+                    quantiser.apply(&mut x, stored, |_| 0, &boundaries);
+                }
+                x
+            }
+            (Need::Cache(role), Some(plan)) => {
+                let index = Role::ALL.iter().position(|&own| own == role).unwrap_or(0);
+                jitter.round_all(plan.cache.apply(
+                    role,
+                    &x,
+                    x.ncols(),
+                    plan.scales[index],
+                    &boundaries,
+                ))
+            }
+            _ => x,
+        }
     }
 }

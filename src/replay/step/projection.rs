@@ -37,7 +37,7 @@ impl Step<'_> {
                 .iter()
                 .map(|call| (call.input(0, rank).view(), call.jitter))
                 .collect();
-            self.linear(&inputs, weight)
+            self.multiply(&inputs, weight)
         };
         let mut agreed = on_rank(&agreed, 0, &weight).into_iter().map(Value::shared);
 
@@ -68,7 +68,11 @@ impl Step<'_> {
     }
 
     /// The products, of the rows that are wanted of this node.
-    fn linear(&self, inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matrix> {
+    pub(super) fn linear(
+        &self,
+        inputs: &[(ArrayView2<f32>, Jitter)],
+        weight: &Weight,
+    ) -> Vec<Matrix> {
         let Some(wanted) = self.wanted_rows() else {
             return self.backend.linear(inputs, weight);
         };
@@ -144,7 +148,7 @@ impl Step<'_> {
                     .zip(calls)
                     .map(|(x, call)| (x.view(), call.jitter.at(rank as u64)))
                     .collect();
-                self.backend.linear(&inputs, &weight.columns(columns))
+                self.multiply(&inputs, &weight.columns(columns))
             });
         by_call(by_rank).into_iter().map(Value::by_rank).collect()
     }

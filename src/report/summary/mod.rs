@@ -2,6 +2,7 @@
 
 mod findings;
 mod outputs;
+mod quantisation;
 
 use super::document::Fact;
 use crate::outcome::{FindingKind, Report, Verdict};
@@ -11,6 +12,7 @@ use crate::support::words::{count, numbered, percent, some_of};
 
 pub use findings::{further, heading, in_full};
 pub use outputs::{continuations, fork, prompt, telling_prompts};
+pub use quantisation::facts as quantisation;
 
 /// The verdict in a sentence or two.
 pub fn headline(report: &Report) -> String {

@@ -88,6 +88,10 @@ fn doubts(page: &mut Page, report: &Report) {
 }
 
 fn coverage(page: &mut Page, report: &Report) {
+    if report.quantisation.is_some() {
+        page.heading("Quantisation");
+        page.facts(&summary::quantisation(report));
+    }
     let (heading, facts) = summary::coverage(report);
     page.heading(heading);
     page.facts(&facts);

@@ -101,6 +101,7 @@ pub fn healthy(blocks: usize, ranks: usize) -> Report {
         },
         unknown_names: vec![],
         notes: vec![],
+        quantisation: None,
         closeup: None,
     }
 }

@@ -20,7 +20,22 @@ def precision(model: nn.Module) -> dict[str, object]:
         dtypes.add(torch.get_autocast_dtype(device))
     elif compute == "f32" and device == "cuda" and _allows_tf32():
         compute = "tf32"
-    return {"compute_dtype": compute, "weight_dtype": held if len(dtypes) == 1 else None}
+    return {
+        "compute_dtype": compute,
+        "weight_dtype": held if len(dtypes) == 1 else None,
+        "weight_types": _quantisation(model),
+    }
+
+
+def _quantisation(model: nn.Module) -> object:
+    """The method's name, whether the files call for it or transformers applied it on loading."""
+    stated = getattr(getattr(model, "config", None), "quantization_config", None)
+    method = (
+        stated.get("quant_method")
+        if isinstance(stated, dict)
+        else getattr(stated, "quant_method", None)
+    )
+    return getattr(method, "value", method)
 
 
 def _allows_tf32() -> bool:

@@ -21,6 +21,10 @@ void Formats::notice(const ggml_tensor *node) {
     }
     if (is_product) {
         operands_.insert(node->src[0]->type);
+        // These take the sum of each block of their input in f16.
+        if (node->src[0]->type == GGML_TYPE_Q4_1 || node->src[0]->type == GGML_TYPE_Q5_1) {
+            operands_.insert(GGML_TYPE_F16);
+        }
         left_the_host_ |= node->buffer && !ggml_backend_buffer_is_host(node->buffer);
     }
     // The CPU looks GELU up in a table of f16.
@@ -35,6 +39,10 @@ void Formats::notice(const ggml_tensor *node) {
     }
 }
 
+bool Formats::is_quantised() const {
+    return std::any_of(weights_.begin(), weights_.end(), ggml_is_quantized);
+}
+
 void Formats::declare(Trace &trace) const {
     std::string weights;
     for (ggml_type type : weights_) {
@@ -43,10 +51,9 @@ void Formats::declare(Trace &trace) const {
     trace.set("weight_types", weights);
     trace.set("kv_cache", keys_ == values_ ? name(keys_) : name(keys_) + "," + name(values_));
 
-    const bool is_quantised = std::any_of(weights_.begin(), weights_.end(), ggml_is_quantized);
-    trace.set("weight_dtype", weights_.size() == 1 && !is_quantised ? weights : "");
+    trace.set("weight_dtype", weights_.size() == 1 && !is_quantised() ? weights : "");
     // ggml quantises a product's input too, to the type that its kernel for the weight takes.
-    trace.set("activations", is_quantised ? "ggml" : "");
+    trace.set("activations", is_quantised() ? "ggml" : "");
 
     trace.set("attention_sums", sums_attention_in_f16_ ? "f16" : "");
 

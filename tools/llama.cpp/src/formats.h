@@ -12,6 +12,8 @@ class Formats {
     Formats(ggml_type keys, ggml_type values) : keys_(keys), values_(values) {}
 
     void notice(const ggml_tensor *node);
+    // Whether any weight that was noticed is.
+    bool is_quantised() const;
     void declare(Trace &trace) const;
 
   private:

@@ -84,6 +84,8 @@ Recording::Recording(const Setup &setup)
       head_width_(std::atoll(key(setup.model, architecture_ + ".attention.key_length").c_str())),
       detail_(knows_modules(architecture_) ? Detail::modules : Detail::blocks),
       formats_(setup.keys, setup.values),
+      file_(setup.path),
+      source_(source(setup.model)),
       limit_(limit("DIFFTEST_CAPTURE_TOKENS", DEFAULT_TOKENS)),
       bytes_left_(limit("DIFFTEST_CAPTURE_MIB", DEFAULT_MEBIBYTES) << 20) {
     if (head_width_ < 1) {
@@ -91,8 +93,6 @@ Recording::Recording(const Setup &setup)
     }
     trace.set("engine", std::string("llama.cpp, ggml ") + ggml_version() + " (" + ggml_commit() + ")");
     trace.set("run_id", variable("DIFFTEST_RUN_ID"));
-    trace.set("model", source(setup.model));
-    trace.set("gguf", setup.path);
     if (variable("DIFFTEST_KEEP_COMPILED", "0") != "0") {
         detail_ = Detail::logits;
         return;
@@ -217,6 +217,8 @@ void Recording::end() {
                                   "--capture-mib raise it.");
     }
     formats_.declare(trace);
+    // Against its source, a wrong conversion shows too. But only the file has quantised weights.
+    trace.set("model", source_.empty() || formats_.is_quantised() ? file_ : source_);
     trace.save();
 }
 

@@ -57,6 +57,8 @@ class Recording {
     int64_t head_width_;
     Detail detail_;
     Formats formats_;
+    // The GGUF, and the hub id of what it was converted from.
+    const std::string file_, source_;
     // The positions from here on are not recorded.
     int64_t limit_;
     int64_t bytes_left_;

@@ -8,114 +8,23 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-import torch
-import transformers
-from huggingface_hub.constants import HF_HOME
-from to_gguf import convert
-
-RECORD = Path(__file__).parents[1] / "record"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The longest river in the world is"
-# The tiny models have a token for each letter.
-LETTERS = "a cat sat on the mat"
-TINY = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "qwen2": {},
-    "qwen3": {},
-    "gemma2": {"query_pre_attn_scalar": 32, "sliding_window": 8},
-    "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window": 8},
-    "phi3": {},
-    # The recorder does not know its modules.
-    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
-}
-
-pytestmark = pytest.mark.skipif(
-    not (os.environ.get("LLAMA_CPP_BIN") and os.environ.get("DIFFTEST")),
-    reason="run tools/llama.cpp/check, which sets LLAMA_CPP_BIN and DIFFTEST",
+from llama_runs import (
+    LETTERS,
+    NEEDS_LLAMA_CPP,
+    PROMPT,
+    RECORD,
+    SMOLLM2,
+    TINY,
+    consistent,
+    inconclusive,
+    judge,
 )
 
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("llama.cpp")
-
-
-@pytest.fixture(autouse=True)
-def environment(monkeypatch, folder):
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{os.environ['LLAMA_CPP_BIN']}")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
-    # The hub's cache would move with that.
-    monkeypatch.setenv("HF_HOME", HF_HOME)
-    monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
-    monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "1024")
-
-
-@pytest.fixture(scope="module")
-def smollm2(folder):
-    """Gives its GGUF."""
-    return cache(
-        lambda kind, reorder=True: convert(SMOLLM2, folder / f"{kind}{reorder}.gguf", kind, reorder)
-    )
-
-
-@pytest.fixture(scope="module")
-def tiny(folder):
-    """Gives the flags that name a tiny model to difftest, and to llama.cpp."""
-
-    @cache
-    def make(family="llama", kind="f32"):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(
-            family,
-            vocab_size=57,
-            hidden_size=128,
-            intermediate_size=96,
-            # The sixth block of a Gemma 3 is the first without a window.
-            num_hidden_layers=6,
-            num_attention_heads=4,
-            num_key_value_heads=2,
-            head_dim=32,
-            pad_token_id=0,
-            bos_token_id=1,
-            eos_token_id=2,
-            **TINY.get(family, {}),
-        )
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        # Norms start as ones and biases as zeros, which would hide a mix-up.
-        for weight in model.parameters():
-            weight.data += torch.randn_like(weight) * 0.08
-        model.save_pretrained(path := folder / f"{family}-{kind}")
-        file = convert(path, path / "model.gguf", kind)
-        return ["--model", path], ["-m", file, "-p", LETTERS, "-n", "3"]
-
-    return make
-
-
-def judge(flags, *command):
-    words = [os.environ["DIFFTEST"], "layer-by-layer", "--format", "json", *flags, "--", *command]
-    ended = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    assert ended.returncode in (0, 1, 3), ended.stderr.decode(errors="replace")
-    return json.loads(ended.stdout)
-
-
-def consistent(flags, *command):
-    result = judge(flags, *command)
-    assert result["verdict"] == "consistent", result["findings"][:1] or result["doubts"]
-    assert not result["unknown_names"]
-    assert "set aside" not in str(result["notes"])
-    return result
-
-
-def inconclusive(reason, flags, *command):
-    result = judge(flags, *command)
-    assert result["verdict"] == "inconclusive", result["findings"][:1]
-    assert reason in " ".join(result["doubts"])
+pytestmark = NEEDS_LLAMA_CPP
 
 
 @pytest.mark.parametrize("kind", ["f16", "bf16"])
@@ -145,7 +54,7 @@ def test_each_architecture_in_f32(tiny, family):
     model, run = tiny(family)
     result = consistent(model, RECORD, *run, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
     assert result["run"]["dtype"] == ("f16" if "gemma" in family else "f32")
-    assert len(result["checkpoints"]) >= 6 * (1 if family == "granite" else 12)
+    assert len(result["checkpoints"]) >= 6 * (1 if family in ("granite", "qwen3_moe") else 12)
 
 
 @pytest.mark.parametrize("options", ["", "-b 8 -ub 4", "-ctk bf16 -ctv bf16", "--no-warmup"])
@@ -178,7 +87,7 @@ def test_a_wrong_setting_is_located(tiny):
 
 def test_what_cannot_be_judged_is_no_bug(tiny, tmp_path):
     model, run = tiny()
-    inconclusive("cache: q8_0", model, RECORD, *run, "-ctk", "q8_0", "-ctv", "q8_0")
+    inconclusive("iq4_nl", model, RECORD, *run, "-ctk", "iq4_nl", "-ctv", "iq4_nl")
     inconclusive("weights: q4_0", model, RECORD, *tiny("llama", "q4_0")[1])
     inconclusive("not linked to libllama", model, RECORD, "true")
 
@@ -247,3 +156,4 @@ def test_a_quantised_server_is_no_bug(tiny):
     model, run = tiny("llama", "q4_0")
     with server(*run[:2]) as capture:
         inconclusive("quantised", model, *capture, "--prompt", LETTERS)
+        consistent(["--model", run[1], "--dtype", "f16"], *capture, "--prompt", LETTERS)

@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "phi3": gguf.MODEL_ARCH.PHI3,
     "granite": gguf.MODEL_ARCH.GRANITE,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
 }
 INTERLEAVED = ("llama", "granite")
 
@@ -41,14 +42,17 @@ def convert(model, out, kind, reorder=True):
     add_vocabulary(writer, folder, config)
 
     names = gguf.get_tensor_name_map(ARCHITECTURES[family], config["num_hidden_layers"])
-    for name, weight in load_file(folder / "model.safetensors").items():
+    for name, weight in stacked(load_file(folder / "model.safetensors")).items():
         weight = weight.to(torch.float32)
         if family in INTERLEAVED and reorder and (".q_proj." in name or ".k_proj." in name):
             halves = weight.unflatten(0, (-1, 2, head_width // 2))
             weight = halves.transpose(1, 2).flatten(0, 2)
         if family.startswith("gemma") and name.endswith("norm.weight"):
             weight = weight + 1
-        stored = gguf.GGMLQuantizationType[kind.upper() if weight.ndim == 2 else "F32"]
+        is_router = name.endswith(".gate.weight")
+        stored = gguf.GGMLQuantizationType[
+            kind.upper() if weight.ndim > 1 and not is_router else "F32"
+        ]
         data = gguf.quantize(weight.contiguous().numpy(), stored)
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored)
     writer.write_header_to_file()
@@ -56,6 +60,15 @@ def convert(model, out, kind, reorder=True):
     writer.write_tensors_to_file()
     writer.close()
     return out
+
+
+def stacked(tensors):
+    """With the experts of each projection in one tensor."""
+    for name in [x for x in tensors if ".experts.0." in x]:
+        names = (name.replace(".experts.0.", f".experts.{i}.") for i in range(len(tensors)))
+        experts = [tensors.pop(x) for x in names if x in tensors]
+        tensors[name.replace(".experts.0.", ".experts.")] = torch.stack(experts)
+    return tensors
 
 
 def add_settings(writer, config, head_width):
@@ -81,6 +94,10 @@ def add_settings(writer, config, head_width):
         "embedding_multiplier": writer.add_embedding_scale,
         "residual_multiplier": writer.add_residual_scale,
         "logits_scaling": writer.add_logit_scale,
+        "num_local_experts": writer.add_expert_count,
+        "num_experts": writer.add_expert_count,
+        "num_experts_per_tok": writer.add_expert_used_count,
+        "moe_intermediate_size": writer.add_expert_feed_forward_length,
     }
     for key, add in optional.items():
         if config.get(key):

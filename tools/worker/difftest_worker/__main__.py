@@ -1,7 +1,4 @@
-"""Answers difftest's requests on standard input and output, until the input ends.
-
-Each message is a line of JSON, followed by the f32 matrices whose shapes it lists.
-"""
+"""Answers difftest's requests on standard input and output, until the input ends."""
 
 import json
 import os
@@ -26,6 +23,7 @@ def main() -> None:
         import torch
         import transformers  # noqa: F401
 
+        from difftest_worker.channel import Channel
         from difftest_worker.errors import explain
         from difftest_worker.service import Service
     except (ImportError, SyntaxError, TypeError) as error:
@@ -35,12 +33,10 @@ def main() -> None:
             "3.10 or later, and set DIFFTEST_PYTHON to that interpreter"
         )
 
-    service, requests = Service(), os.fdopen(0, "rb")
-    while line := requests.readline():
-        request = json.loads(line)
-        given = [torch.empty(shape, dtype=torch.float32) for shape in request.pop("matrices")]
-        for matrix in given:
-            requests.readinto(matrix.numpy().data)
+    channel = Channel(os.fdopen(0, "rb"), replies)
+    service = Service(channel)
+    while request := channel.line():
+        given = [channel.matrix(shape) for shape in request.pop("matrices")]
         try:
             with torch.no_grad():
                 result = getattr(service, request.pop("ask"))(*given, **request)
@@ -50,12 +46,9 @@ def main() -> None:
             fail(explain(error))
             continue
         if isinstance(result, torch.Tensor):
-            matrix = result.to("cpu", torch.float32).contiguous()
-            replies.write(json.dumps({"matrix": matrix.shape}).encode() + b"\n")
-            replies.write(matrix.numpy().data)
+            channel.send({"matrix": result.shape}, result)
         else:
-            replies.write(json.dumps({"value": result}).encode() + b"\n")
-        replies.flush()
+            channel.send({"value": result})
 
 
 if __name__ == "__main__":

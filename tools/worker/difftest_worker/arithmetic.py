@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .nested import replaced
+from .quantised import Quantisers
 from .weights import Deferred, multiply_quickly
 
 NARROW_TYPES = (torch.bfloat16, torch.float16)
@@ -93,11 +94,14 @@ class Arithmetic:
     ) -> None:
         self._weight, self.device, self._jitter = weight, device, jitter
         self.is_rehearsal = is_rehearsal
+        self.quantisers: Quantisers | None = None
         self._random = random.Random(jitter.seed if jitter else 0)
 
     def operand(self, tensor: Tensor) -> Tensor:
         """The values of a weight or a constant."""
         value = self._weight(tensor) if isinstance(tensor, Deferred) else tensor.to(self.device)
+        if self.quantisers and isinstance(tensor, Deferred):
+            self.quantisers.notice(tensor, value)
         if self._jitter and tensor.dtype in NARROW_TYPES and tensor.ndim < 2:
             # Another engine may hold it in f32. A matrix's rounding is covered by its products'.
             return self._moved_table(value.float(), self._jitter.unit)
@@ -106,6 +110,8 @@ class Arithmetic:
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any], rounding: Rounding) -> Any:
         if self.is_rehearsal and (quick := multiply_quickly(func, args)) is not None:
             return quick.float()
+        if self.quantisers and name_of(func) in (*PRODUCTS, "bmm"):
+            args = self.quantisers.product(args)
         if not (func.is_view or name_of(func) == "embedding"):
             args = replaced((Tensor, torch.dtype), _widened, args)
         kwargs = replaced((Tensor, torch.dtype), _widened, kwargs)

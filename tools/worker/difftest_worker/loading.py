@@ -30,10 +30,19 @@ class Tokens:
 
 
 class Checkpoint:
-    """A model's folder. `source` and `revision` say where a repository's own code is found."""
+    """A model's folder. `source` and `revision` say where a repository's own code is found.
+
+    `overrides` has the tensors that difftest dequantises, and `None` for those that they replace.
+    """
 
     def __init__(
-        self, folder: str, files: list[str], source: str, revision: str | None, trust: bool
+        self,
+        folder: str,
+        files: list[str],
+        source: str,
+        revision: str | None,
+        trust: bool,
+        overrides: dict[str, Tensor | None] | None = None,
     ) -> None:
         stated = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
         kind, own_code = stated.get("model_type"), stated.get("auto_map") or {}
@@ -62,7 +71,9 @@ class Checkpoint:
         )
         if self.kind.config_class is self.config.sub_configs.get("text_config", False):
             self.config = self.config.text_config
-        self._files = [Path(folder, file) for file in files]
+        for part in (self.config, self.config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        self._files, self._overrides = [Path(folder, file) for file in files], overrides or {}
 
     def changed(self, change: str) -> Any:
         """The config with the settings of a JSON object. It must call for the same weights."""
@@ -79,10 +90,13 @@ class Checkpoint:
         config = copy.deepcopy(config or self.config)
         # Whatever the file asks for could be a kernel to download and run.
         config._attn_implementation = config._experts_implementation = "eager"
+        # Copies, since transformers makes the very tensors that it is given its parameters.
+        own = {name: x if x is None else x.detach() for name, x in self._overrides.items()}
+        tensors = {name: x for name, x in (stored(self._files) | own).items() if x is not None}
         module, report = self.kind.from_pretrained(
             None,
             config=config,
-            state_dict=stored(self._files),
+            state_dict=tensors,
             dtype=dtype,
             attn_implementation="eager",
             output_loading_info=True,

@@ -115,7 +115,7 @@ class Outline:
             "kind": "module",
             "mixes": self._mixes(node, program),
             "chooses": program.chooses,
-            "attends": any(_is_attention(op) for op in work),
+            "attends": any(op.multiplies_activations for op in work),
             "has_softmax": any("softmax" in op.name for op in work),
         }
         self._by_name[mark.name], self._programs[mark.name] = node, program
@@ -220,11 +220,6 @@ def _is_reshape(op: Operation) -> bool:
     if op.name in WINDOWS:
         return source.shape == made.shape
     return op.name in RESHAPES and source.dtype.is_floating_point == made.dtype.is_floating_point
-
-
-def _is_attention(op: Operation) -> bool:
-    factors = [x for x in op.operands[-2:] if isinstance(x, Value) and x.is_activation]
-    return op.name in ("bmm", "baddbmm") and len(factors) == 2
 
 
 def _linear(

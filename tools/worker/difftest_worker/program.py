@@ -80,6 +80,17 @@ class Program:
         self._steps = [step for *_, step in sorted(order, key=lambda entry: entry[:2])]
         self._writes_in_place = any(None in x.results for x in self.operations)
 
+        # The products on either side of each softmax.
+        self._attention: dict[int, str] = {}
+        chain = [x for x in self.operations if x.multiplies_activations or "softmax" in x.name]
+        for before, middle, after in zip(chain, chain[1:], chain[2:], strict=False):
+            if (
+                before.multiplies_activations
+                and after.multiplies_activations
+                and "softmax" in middle.name
+            ):
+                self._attention |= {id(before): "scores", id(after): "values"}
+
         # What becomes an index or a mask, as the logarithm in T5's buckets does, is never moved.
         self._exact: set[int] = set()
         self._last_reader: dict[Value, int] = {}
@@ -118,9 +129,9 @@ class Program:
         given: Mapping[str, Tensor],
         arithmetic: Arithmetic,
         rounds_all: bool = False,
-        share: tuple[int, int] | None = None,
+        rank: experts.Rank | None = None,
     ) -> Tensor:
-        """`given` has each input by name, in its own shape. `share` is as for `experts.run`.
+        """`given` has each input by name, in its own shape.
 
         With `rounds_all`, what transformers computes in f32 may be in the run's format too.
         """
@@ -136,9 +147,11 @@ class Program:
                 continue
             if isinstance(step.func, Call):
                 args, kwargs = tree_map_only(Value, held.__getitem__, (step.args, step.kwargs))
-                result = _call(model, step.func, args, kwargs, arithmetic, share)
+                result = _call(model, step.func, args, kwargs, arithmetic, rank)
             else:
                 args, kwargs = replaced((Value, Tensor), resolve, (step.args, step.kwargs))
+                if arithmetic.quantisers and id(step) in self._attention:
+                    args = arithmetic.quantisers.attention(self._attention[id(step)], args)
                 rounding = self._rounding(step, rounds_all)
                 result = arithmetic.apply(step.func, args, kwargs, rounding)
             made = zip(step.results, leaves(result), strict=True)
@@ -182,11 +195,11 @@ def _call(
     args: Any,
     kwargs: dict[str, Any],
     arithmetic: Arithmetic,
-    share: tuple[int, int] | None,
+    rank: experts.Rank | None,
 ) -> Any:
     module = model.module.get_submodule(call.path)
     if call.is_experts:
-        return experts.run(module, args, kwargs, arithmetic, share)
+        return experts.run(module, args, kwargs, arithmetic, rank or experts.Rank())
     args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
     with Interpreted(arithmetic):
         return module(*args, **kwargs)

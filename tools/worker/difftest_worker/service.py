@@ -2,18 +2,21 @@
 
 import json
 import math
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from . import experts, weights
 from .arithmetic import Arithmetic, Interpreted, Jitter
+from .channel import Channel
 from .errors import Refusal
 from .loading import Checkpoint, Model, Tokens
 from .outline import Outline
 from .program import Cuts, Program
+from .quantised import Quantisers, with_wrong_scales
 from .tracing import trace
 from .weights import Held
 
@@ -49,7 +52,8 @@ class Pass:
 
 
 class Service:
-    def __init__(self) -> None:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -59,9 +63,12 @@ class Service:
         self._model = lru_cache(32)(self._load)
         self._pass = lru_cache(32)(self._trace)
 
-    def open(self, **place: Any) -> dict[str, Any]:
+    def open(self, decoded: dict[str, Any], replaced: list[str], **place: Any) -> dict[str, Any]:
         """Describes the model that `Checkpoint` finds at `place`."""
-        self._checkpoint = Checkpoint(**place)
+        overrides: dict[str, Tensor | None] = dict.fromkeys(replaced)
+        for name, (shape, is_transposed) in decoded.items():
+            overrides[name] = weights.decoded(name, shape, is_transposed, self._channel)
+        self._checkpoint = Checkpoint(**place, overrides=overrides)
         model = self._model("f32", None)
         self._outline = Outline(model)
         config = self._checkpoint.config
@@ -78,6 +85,11 @@ class Service:
             "device": self._device.type,
             "nodes": self._outline.describe(),
             "weights": {name: _matrix_shape(x) for name, x in model.weights.items()},
+            "origins": {
+                name: (x.sources[0], x.is_verbatim)
+                for name, x in model.weights.items()
+                if x.sources
+            },
             "heads": _whole(setting("num_attention_heads")),
             "window": _whole(setting("sliding_window")),
             "start_token": start if model.has_encoder else None,
@@ -87,10 +99,10 @@ class Service:
             ],
         }
 
-    def weight(self, name: str, rows: list[int], columns: list[int]) -> Tensor:
+    def weight(self, name: str, part: str, rows: list[int], columns: list[int]) -> Tensor:
         """A block of a weight as a matrix. `name.T` is the transpose of `name`."""
         weight = self._model("f32", None).weights[name.removesuffix(".T")]
-        value = self._held.get(weight, torch.float32).reshape(_matrix_shape(weight))
+        value = self._held.get(weight, torch.float32, part).reshape(_matrix_shape(weight))
         return (value.T if name.endswith(".T") else value)[slice(*rows), slice(*columns)]
 
     def node(
@@ -101,6 +113,9 @@ class Service:
         change: str | None,
         jitter: dict[str, Any] | None,
         share: tuple[int, int] | None,
+        quantises_inputs: bool,
+        quantises_cache: bool,
+        scales: dict[str, Any] | None,
     ) -> Tensor:
         """A node's value from its inputs, each `[B·T, features]`."""
         found, node = self._pass_of(run, change), self._outline.nodes[name]
@@ -117,8 +132,13 @@ class Service:
         arithmetic = self._arithmetic(
             narrower, Jitter(**jitter, sums_in_f16=run["sums_in_f16"]) if jitter else None
         )
+        if quantises_inputs or quantises_cache:
+            arithmetic.quantisers = Quantisers(self._channel, quantises_inputs, quantises_cache)
+        wrong = partial(with_wrong_scales, self._held, scales) if scales else None
         rounds_all = node.is_routing or run["compute"] == "f32"
-        value = found.program(name).run(found.model, given, arithmetic, rounds_all, share)
+        value = found.program(name).run(
+            found.model, given, arithmetic, rounds_all, experts.Rank(share, wrong)
+        )
         return node.layout.to_matrix(value)
 
     def logits(self, run: dict[str, Any], first: int) -> Tensor:

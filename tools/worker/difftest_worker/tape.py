@@ -63,6 +63,12 @@ class Operation:
         return "call" if isinstance(self.func, Call) else name_of(self.func)
 
     @property
+    def multiplies_activations(self) -> bool:
+        """As attention does."""
+        factors = [x for x in self.operands[-2:] if isinstance(x, Value) and x.is_activation]
+        return self.name in ("bmm", "baddbmm") and len(factors) == 2
+
+    @property
     def operands(self) -> list[Value | Tensor]:
         return [x for x in leaves((self.args, self.kwargs)) if isinstance(x, Value | Tensor)]
 

@@ -6,6 +6,7 @@ which only note what was done to them, so that each parameter ends as a recipe o
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from .nested import replaced
+from .channel import Channel
+from .nested import leaves, replaced
 
 # Beyond this, only the weights of the block in use are kept.
 CACHE_BYTES = 256 << 20
@@ -23,7 +25,11 @@ WIDENED_VALUES = 4 << 20
 # Up to this size a rehearsal has a weight's true values, on which a model's code may branch.
 REHEARSED_VALUES = 1 << 12
 
+COPIES = ("_to_copy", "alias", "clone", "detach")
+
 Recipe = Callable[[], Tensor]
+# What the recipes of decoded tensors give: their `values`, `scales` or `zeros`.
+_part = ContextVar("part", default="values")
 
 
 class Deferred(Tensor):
@@ -32,13 +38,16 @@ class Deferred(Tensor):
     recipe: Recipe
     # Its name in the model, once that is loaded.
     label: str
+    # The tensors that difftest decodes for it, in order, and whether it is just the first.
+    sources: tuple[str, ...]
+    is_verbatim: bool
 
     @staticmethod
     def __new__(cls: type["Deferred"], like: Tensor, recipe: Recipe) -> "Deferred":
         made: Deferred = Tensor._make_wrapper_subclass(
             cls, like.shape, dtype=like.dtype, device=torch.device("cpu")
         )
-        made.recipe, made.label = recipe, ""
+        made.recipe, made.label, made.sources, made.is_verbatim = recipe, "", (), False
         return made
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -62,13 +71,21 @@ class Deferred(Tensor):
             if not isinstance(args[0], Deferred):
                 return _evaluate(func, frozen)
             args[0].recipe = partial(_evaluate, func, frozen)
-            return args[0]
+            return _derived(args[0], func, args)
         shapes, options = replaced(Tensor, _meta, (args, kwargs))
         likes = func(*shapes, **(options | {"device": "meta"} if "device" in options else options))
         if isinstance(likes, Tensor):
-            return Deferred(likes, partial(_evaluate, func, frozen))
-        parts = enumerate(likes)
-        return [Deferred(x, partial(_evaluate_part, func, frozen, i)) for i, x in parts]
+            return _derived(Deferred(likes, partial(_evaluate, func, frozen)), func, args)
+        parts = (Deferred(x, partial(_evaluate_part, func, frozen, i)) for i, x in enumerate(likes))
+        return [_derived(part, func, args) for part in parts]
+
+
+def _derived(result: Deferred, func: Any, args: Any) -> Deferred:
+    operands = [x for x in leaves(args) if isinstance(x, Deferred)]
+    is_copy = func._schema.name.removeprefix("aten::") in COPIES
+    result.is_verbatim = is_copy and all(x.is_verbatim for x in operands)
+    result.sources = tuple(name for x in operands for name in x.sources)
+    return result
 
 
 def _meta(tensor: Tensor) -> Tensor:
@@ -109,6 +126,19 @@ def stored(files: list[Path]) -> dict[str, Tensor]:
     return found
 
 
+def decoded(name: str, shape: list[int], is_transposed: bool, channel: Channel) -> Tensor:
+    """A tensor that difftest dequantises. It has the last two axes of `shape` swapped, if so told."""
+
+    def recipe() -> Tensor:
+        tensor = channel.need({"tensor": [name, _part.get()]}).view(shape)
+        return tensor.mT.contiguous() if is_transposed else tensor
+
+    like = torch.empty(shape, dtype=torch.float32, device="meta")
+    made = Deferred(like.mT if is_transposed else like, recipe)
+    made.sources, made.is_verbatim = (name,), not is_transposed
+    return made
+
+
 def _read(path: Path, name: str) -> Tensor:
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(name)
@@ -132,12 +162,16 @@ class Held:
         self._values: OrderedDict[object, tuple[Deferred, Tensor]] = OrderedDict()
         self._bytes = 0
 
-    def get(self, weight: Deferred, dtype: torch.dtype) -> Tensor:
-        """Its values, rounded to `dtype`."""
-        key = id(weight), dtype
+    def get(self, weight: Deferred, dtype: torch.dtype, part: str = "values") -> Tensor:
+        """Its values, rounded to `dtype`, or else the `scales` or `zeros` of each."""
+        key = id(weight), dtype, part
         if key not in self._values:
             self._make_room(block_of(weight.label))
-            value = weight.recipe().to(self.device)
+            _part.set(part)
+            try:
+                value = weight.recipe().to(self.device)
+            finally:
+                _part.set("values")
             if value.is_floating_point():
                 if dtype != torch.float32:
                     value = value.to(dtype)

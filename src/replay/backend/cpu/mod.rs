@@ -1,6 +1,7 @@
 //! Kernels for the CPU, on its vector units and threads.
 
 mod attention;
+mod cache;
 mod exp;
 mod gemm;
 mod gemv;
@@ -26,9 +27,11 @@ impl Backend for Cpu {
     }
 
     fn attend(&self, plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> Matrix {
-        match rotary::rotate(plan, [q, k], jitter) {
-            Some([q, k]) => attention::attend(plan, [&q, &k, v], jitter),
-            None => attention::attend(plan, [q, k, v], jitter),
+        let turned = rotary::rotate(plan, [q, k], jitter);
+        let rotated = turned.as_ref().map_or([q, k, v], |[q, k]| [q, k, v]);
+        match &plan.cache {
+            Some(cache) => cache::attend(plan, cache, [q, k, v], rotated, jitter),
+            None => attention::attend(plan, rotated, jitter),
         }
     }
 

@@ -2,14 +2,18 @@
 
 use ndarray::{ArrayView2, s};
 
+use crate::quantisation::{Grid, RotationRounding};
 use crate::reference::Matrix;
 use crate::replay::backend::plan::{AttentionPlan, Positions, Rotation};
 use crate::replay::jitter::Jitter;
+use crate::support::dtype::Dtype;
 
 /// `None` if the plan has no rotation.
 pub fn rotate(plan: &AttentionPlan, [q, k]: [&Matrix; 2], jitter: Jitter) -> Option<[Matrix; 2]> {
     let rotation = plan.rotation.as_ref()?;
-    let positions = recounted(&rotation.positions, plan.visible.view(), jitter.at(10));
+    // Keys at other positions would be quantised to other values.
+    let counting = plan.cache.map_or(jitter.at(10), |_| Jitter::EXACT);
+    let positions = recounted(&rotation.positions, plan.visible.view(), counting);
     let head_width = q.ncols() / plan.heads;
     Some([q, k].map(|x| turn(rotation, x, head_width, &positions, jitter.at(11))))
 }
@@ -61,6 +65,56 @@ fn turn(
                 let (first, second) = (row[i], row[i + half]);
                 row[i] = e.round(c.round(first * cos) - c.round(second * sin));
                 row[i + half] = e.round(c.round(second * cos) + c.round(first * sin));
+            }
+        }
+    }
+    y
+}
+
+/// `x [B·T, heads·D]`, turned with just the roundings of one engine. At an `error` of -1 or 1, what
+/// is computed in f32 is as far off as it can be, one way or the other.
+pub fn as_rounded(
+    rotation: &Rotation,
+    x: &Matrix,
+    d: usize,
+    rounding: RotationRounding,
+    dtype: Dtype,
+    error: f64,
+) -> Matrix {
+    let last_place = error * f64::from(f32::EPSILON);
+    let narrow = |x: f32, is_rounded: bool| if is_rounded { dtype.round(x) } else { x };
+    let grid = if dtype == Dtype::Bf16 {
+        Grid::Bf16
+    } else {
+        Grid::F16
+    };
+    let sum = |a: f32, b: f32| {
+        // Products of narrow factors are exact in f32, with or without a fused multiply-add.
+        let doubt = if rounding.tables {
+            0.0
+        } else {
+            2.0 * last_place as f32 * (a.abs() + b.abs())
+        };
+        grid.round(
+            narrow(a, rounding.products) + narrow(b, rounding.products) + doubt,
+            rounding.toward_zero,
+        )
+    };
+    let first = rotation.positions.ncols() - x.nrows() / rotation.positions.nrows();
+    let positions = rotation.positions.slice(s![.., first..]);
+    let mut y = x.clone();
+    for (mut row, ((_, t), position)) in y.rows_mut().into_iter().zip(positions.indexed_iter()) {
+        let frequencies = &rotation.frequencies[usize::from(first + t >= rotation.first_long)];
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let angle =
+                position * frequency * (1.0 + last_place * (3.0 + 4.0 * frequency.ln().abs()));
+            let magnitude = rotation.magnitude * (1.0 + 2.0 * last_place);
+            let [sin, cos] =
+                [angle.sin(), angle.cos()].map(|x| narrow((x * magnitude) as f32, rounding.tables));
+            for i in (pair..row.len()).step_by(d) {
+                let (a, b) = (row[i], row[i + frequencies.len()]);
+                (row[i], row[i + frequencies.len()]) =
+                    (sum(a * cos, -b * sin), sum(b * cos, a * sin));
             }
         }
     }

@@ -78,10 +78,6 @@ def _check(runner: Any, parallel: Any) -> None:
         "it overrides the model's settings: put them in the config.json of a copy of the model": (
             given["json_model_override_args"] not in (None, "{}")
         ),
-        f"it is quantised with {model.quantization}, which is not replayed": model.quantization,
-        f"its cache is in {runner.kv_cache_dtype}: leave --kv-cache-dtype at auto": (
-            runner.kv_cache_dtype != model.dtype
-        ),
         "it quantises its all-reduces: turn that off": given["enable_quant_communications"],
         "it splits a pass into micro-batches: turn that off": given["enable_two_batch_overlap"],
         "its ranks hold different tokens: turn off data and context parallelism of attention": (
@@ -114,6 +110,8 @@ class Recorder:
         spool.add("open", rank, ranks * stages, rank < ranks)
         source = SimpleNamespace(model=settings.model_path, revision=settings.revision)
         spool.add("declare", _identity(source) | {"engine": f"SGLang {sglang.__version__}"})
+        formats = {"weight_types": settings.quantization, "kv_cache": runner.kv_cache_dtype}
+        spool.add("declare", {key: str(x) for key, x in formats.items() if x})
         spool.add("declare", precision(runner.model))
 
         self._limits = Limits(settings.hf_text_config, settings.dtype.itemsize, ranks, stages)

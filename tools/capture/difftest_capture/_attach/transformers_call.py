@@ -166,8 +166,6 @@ class _LimitedWriter(Writer):
 
 def _check(model: Any) -> None:
     _session._check_model(model, packed=False)
-    if getattr(model, "is_quantized", False):
-        raise CaptureError("the model is quantised, which is not replayed: load it unquantised")
     for module in model.modules():
         if module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable"):
             raise CaptureError("torch.compile cannot be traced: run the model uncompiled")

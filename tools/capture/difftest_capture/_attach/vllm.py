@@ -80,7 +80,6 @@ def _begin(worker: Any, guard: Guard) -> None:
 def _check(config: Any) -> None:
     """Refuses a run that the reference would not reproduce, however healthy."""
     model = config.model_config
-    cache = config.cache_config.cache_dtype
     refusals = {
         "it runs a pooling model, which has no logits": model.runner_type != "generate",
         "its model has an encoder": model.is_encoder_decoder,
@@ -89,9 +88,11 @@ def _check(config: Any) -> None:
         "it is given hf_overrides: put them in the config.json of a copy of the model": (
             model.hf_overrides
         ),
-        f"it is quantised with {model.quantization}, which is not replayed": model.quantization,
-        f"its cache is in {cache}: leave kv_cache_dtype at auto": (
-            cache != "auto" and getattr(torch, cache, None) != model.dtype
+        "it calibrates its cache's scales as it runs: turn off calculate_kv_scales": (
+            getattr(config.cache_config, "calculate_kv_scales", False)
+        ),
+        "some layers' cache is not quantised: leave out kv_cache_dtype_skip_layers": (
+            getattr(config.cache_config, "kv_cache_dtype_skip_layers", None)
         ),
         "it splits a pass into micro-batches: turn that off": (
             getattr(config.parallel_config, "use_ubatching", False)
@@ -123,6 +124,9 @@ class Recorder:
         spool.add("open", rank, ranks * stages, rank < ranks)
         self._model = runner.get_model()
         spool.add("declare", _identity(settings) | {"engine": f"vLLM {vllm.__version__}"})
+        cache = config.cache_config.cache_dtype
+        formats = {"weight_types": settings.quantization, "kv_cache": cache}
+        spool.add("declare", {key: str(x) for key, x in formats.items() if x not in (None, "auto")})
         spool.add("declare", precision(self._model))
         if _cuts_toward_zero(runner.device, settings.dtype):
             spool.add("declare", {"rounding": "toward_zero"})

@@ -22,7 +22,6 @@ SIZES = {
 MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 OWN = {
     "mixtral": MIXTURE,
-    "granitemoe": MIXTURE,
     "qwen3_moe": MIXTURE | {"moe_intermediate_size": 128},
 }
 

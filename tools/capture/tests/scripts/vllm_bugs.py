@@ -37,6 +37,18 @@ class Bugs:
         mlp.down_proj.reduce_results = False
         spoil(mlp, tensor_model_parallel_all_reduce)
 
+    def attention_scale_off(self):
+        self.block(9).self_attn.attn.impl.scale *= 1.05
+
+    def projection_two_percent_off(self):
+        method = self.block(0).mlp.down_proj.quant_method
+        apply = method.apply
+        method.apply = lambda *args, **kwargs: apply(*args, **kwargs) * 1.02
+
+    def scales_of_rank_0(self):
+        scales = self.block(1).mlp.gate_up_proj.weight_scale
+        scales.data.copy_(tensor_model_parallel_all_reduce(scales.data * (self.rank == 0)))
+
     def hide_what_the_capture_reads(self):
         """No bug either: only the loading of weights needs it."""
         del self.block(1).mlp.gate_up_proj.output_partition_sizes

@@ -1,0 +1,392 @@
+//! Finds what an engine quantises, and in which of the correct ways.
+//!
+//! A way is taken for the engine's if its exact replay is clearly the closest at a few checkpoints
+//! from all over the model. So one wrong site does not decide, and wider noise gains a way nothing.
+
+use anyhow::Result;
+
+use crate::judge::context::ReplayContext;
+use crate::judge::statistics::{Assessment, Comparator, View, relative_gap};
+use crate::outcome::Status;
+use crate::quantisation::{
+    self, Activations, Cache, Manner, Quantiser, Requantisation, RotationRounding, Scheme,
+};
+use crate::reference::{NodeId, Op};
+use crate::replay::{Recorded, Replay, Step};
+use crate::support::dtype::Dtype;
+
+const PROBES: usize = 4;
+/// A way must leave at most this share of the error to replace the usual one.
+const CLOSER: f64 = 0.9;
+/// And this share, to be taken up at a wrong checkpoint or without having been declared.
+const MUCH_CLOSER: f64 = 0.5;
+/// No usual scheme makes a larger error, or shows over a longer stretch.
+const LARGEST_ERROR: f64 = 0.5;
+const LONGEST_STRETCH: usize = 48;
+const USUAL_ACTIVATIONS: [&str; 7] = [
+    "fp8-token",
+    "fp8-tensor",
+    "fp8-group128",
+    "int8-token",
+    "int8-tensor",
+    "q8_0",
+    "q8_k",
+];
+const USUAL_CACHES: [&str; 7] = [
+    "f16",
+    "bf16",
+    "fp8",
+    "fp8_e5m2",
+    "q8_0",
+    "q8_0,none",
+    "q4_0",
+];
+
+/// One respect in which engines differ. They are settled in this order.
+#[derive(Clone, Copy, PartialEq)]
+enum Aspect {
+    Activations,
+    Requantisation,
+    NoActivations,
+    Cache,
+    Rotation,
+    NoCache,
+}
+
+impl Aspect {
+    const ALL: [Self; 6] = [
+        Self::Activations,
+        Self::Requantisation,
+        Self::NoActivations,
+        Self::Cache,
+        Self::Rotation,
+        Self::NoCache,
+    ];
+
+    fn bears_on(self, step: &Step) -> bool {
+        match self {
+            // An optional quantiser is settled row by row.
+            Self::Activations | Self::NoActivations => {
+                step.quantises_activations() && !step.may_spare_input()
+            }
+            Self::Requantisation => {
+                step.node().op.is_linear()
+                    && step
+                        .factors()
+                        .iter()
+                        .flatten()
+                        .any(|x| x.fused_scale.is_some())
+            }
+            Self::Rotation => matches!(step.node().op, Op::Attend(_)),
+            Self::Cache | Self::NoCache => step.attends(),
+        }
+    }
+
+    /// The other schemes that differ from this one in it alone, the likeliest first.
+    fn variants(self, scheme: Scheme, dtype: Dtype) -> Vec<Scheme> {
+        let with_activations = |activations| Scheme {
+            activations,
+            ..scheme
+        };
+        let with_cache = |cache| Scheme { cache, ..scheme };
+        let mut all = match (self, scheme.activations, scheme.cache) {
+            (Self::Activations, Some(stated), _) => {
+                use Manner::{AsStated, ByTensor, ByToken, Narrow, PowerOfTwo, SharedScale};
+                let manners = [
+                    AsStated,
+                    SharedScale,
+                    ByToken,
+                    ByTensor,
+                    PowerOfTwo,
+                    Narrow(dtype),
+                ];
+                manners
+                    .map(|manner| with_activations(Some(Activations { manner, ..stated })))
+                    .into()
+            }
+            (Self::Requantisation, ..) => {
+                let ways = [None].into_iter().chain(Requantisation::ALL.map(Some));
+                ways.map(|requantisation| Scheme {
+                    requantisation,
+                    ..scheme
+                })
+                .collect()
+            }
+            (Self::NoActivations, ..) => vec![with_activations(None)],
+            (Self::Cache, _, Some(cache)) => caches(cache).map(Some).map(with_cache).collect(),
+            (Self::Rotation, _, Some(cache)) if dtype != Dtype::F32 => {
+                let ways = [
+                    (true, false, false),
+                    (true, true, false),
+                    (false, false, false),
+                    (true, false, true),
+                ];
+                let rounded = |(tables, products, toward_zero)| Cache {
+                    rotation: Some(RotationRounding {
+                        tables,
+                        products,
+                        toward_zero,
+                    }),
+                    ..cache
+                };
+                ways.map(|way| with_cache(Some(rounded(way)))).into()
+            }
+            (Self::NoCache, ..) => vec![with_cache(None)],
+            _ => Vec::new(),
+        };
+        all.retain(|other| *other != scheme);
+        all
+    }
+}
+
+/// Each way to use a cache of these formats.
+fn caches(cache: Cache) -> impl Iterator<Item = Cache> {
+    let is_ggml = [cache.keys, cache.values]
+        .iter()
+        .flatten()
+        .any(Quantiser::is_ggml);
+    (0..8).map(move |bits| {
+        let [queries, second, third] = [1, 2, 4].map(|bit| bits & bit != 0);
+        let cut = |quantiser| Quantiser {
+            toward_zero: second,
+            ..quantiser
+        };
+        match is_ggml {
+            true => Cache {
+                queries,
+                hadamard: second,
+                interleaved: third,
+                ..cache
+            },
+            false => Cache {
+                keys: cache.keys.map(cut),
+                values: cache.values.map(cut),
+                queries,
+                spares_prompt: third,
+                ..cache
+            },
+        }
+    })
+}
+
+/// A few checkpoints with such an operation on their stretch: those with the shortest, all over
+/// the model.
+fn probes(context: &ReplayContext, bears_on: impl Fn(&Step) -> bool) -> Vec<NodeId> {
+    let of_record = |(id, _)| {
+        let nodes = context.record(id).map(|_| context.stretch(id).nodes)?;
+        nodes
+            .iter()
+            .any(|&x| bears_on(&context.step(x)))
+            .then_some((id, nodes.len()))
+    };
+    let mut all = Vec::from_iter(context.recording.records().filter_map(of_record));
+    let shortest = all.iter().map(|&(_, length)| length).min().unwrap_or(0);
+    all.retain(|&(_, length)| length <= 3 * shortest);
+    let count = all.len().min(PROBES);
+    (0..count).map(|i| all[i * all.len() / count].0).collect()
+}
+
+/// The logarithm of the exact replay's relative error at each checkpoint.
+fn errors(context: &ReplayContext, ids: &[NodeId]) -> Result<Vec<f64>> {
+    let at = |&id: &NodeId| {
+        let exact = Replay::exact().compute(context, id)?.remove(0);
+        let views = View::all(context, id, &context.recording.shards(id)?, &exact);
+        let gaps = views
+            .iter()
+            .map(|view| relative_gap(view.observed.view(), view.of(&exact).view()));
+        // Below f32's own error nothing is closer, and a NaN is as far as any large error.
+        Ok(gaps
+            .fold(1e-6, |worst: f64, gap| {
+                worst.max(gap.unwrap_or(1.0).min(1.0))
+            })
+            .ln())
+    };
+    ids.iter().map(at).collect()
+}
+
+/// The closest of some schemes, with the share of the context's error that it leaves.
+fn closest(
+    context: &ReplayContext,
+    schemes: Vec<Scheme>,
+    ids: &[NodeId],
+) -> Result<Option<(Scheme, f64)>> {
+    if schemes.is_empty() || ids.is_empty() {
+        return Ok(None);
+    }
+    let mean = |context: &ReplayContext| {
+        anyhow::Ok(errors(context, ids)?.iter().sum::<f64>() / ids.len() as f64)
+    };
+    let (before, mut best) = (mean(context)?, None::<(Scheme, f64)>);
+    for scheme in schemes {
+        let share = (mean(&context.quantising(scheme))? - before).exp();
+        if best.is_none_or(|(_, least)| share < 0.99 * least) {
+            best = Some((scheme, share));
+        }
+    }
+    Ok(best)
+}
+
+fn count_wrong(context: &ReplayContext, ids: &[NodeId]) -> Result<usize> {
+    let mut count = 0;
+    for &id in ids {
+        let status = Comparator::new(context, None).assess(context, id)?.status();
+        count += usize::from(status == Some(Status::Wrong));
+    }
+    Ok(count)
+}
+
+/// A closer way may have less noise too, and must not fail where the other passes.
+fn is_no_worse(context: &ReplayContext, scheme: Scheme, ids: &[NodeId]) -> Result<bool> {
+    let wrong = count_wrong(&context.quantising(scheme), ids)?;
+    Ok(wrong == 0 || wrong <= count_wrong(context, ids)?)
+}
+
+/// The variant of the context's scheme that the engine uses.
+pub fn settle(context: &ReplayContext) -> Result<Scheme> {
+    let mut scheme = context.scheme;
+    if scheme.is_empty() && !context.model.weights.is_quantised() {
+        return Ok(scheme);
+    }
+    for aspect in Aspect::ALL {
+        let current = context.quantising(scheme);
+        let variants = aspect.variants(scheme, context.precision.storage());
+        let ids = probes(&current, |step| {
+            !variants.is_empty() && aspect.bears_on(step)
+        });
+        if let Some((other, share)) = closest(&current, variants, &ids)?
+            && share < CLOSER
+            && is_no_worse(&current, other, &ids)?
+        {
+            scheme = other;
+        }
+    }
+    Ok(scheme)
+}
+
+/// A variant under which a wrong checkpoint is right. Two may agree at all of the probes.
+pub fn refine(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Scheme>> {
+    for aspect in Aspect::ALL {
+        let variants = aspect.variants(context.scheme, context.precision.storage());
+        if wrong
+            .stretch
+            .nodes
+            .iter()
+            .any(|&id| aspect.bears_on(&context.step(id)))
+            && let Some((other, share)) = closest(context, variants, &[wrong.id])?
+            && share < MUCH_CLOSER
+            && count_wrong(&context.quantising(other), &[wrong.id])? == 0
+            && is_no_worse(
+                context,
+                other,
+                &probes(context, |step| aspect.bears_on(step)),
+            )?
+        {
+            return Ok(Some(other));
+        }
+    }
+    Ok(None)
+}
+
+/// A usual scheme that explains a wrong checkpoint and the others of its kind, though nothing
+/// declares it, with the doubt that this leaves.
+pub fn undeclared(context: &ReplayContext, wrong: &Assessment) -> Result<Option<(Scheme, String)>> {
+    let is_small = wrong
+        .wrong()
+        .all(|x| x.error.is_some_and(|error| error < LARGEST_ERROR));
+    if !is_small || wrong.stretch.nodes.len() > LONGEST_STRETCH {
+        return Ok(None);
+    }
+    let (scheme, dtype) = (context.scheme, context.precision.storage());
+    let (mut of_cache, mut of_products) = (Vec::new(), Vec::new());
+    for format in USUAL_CACHES.iter().filter(|_| scheme.cache.is_none()) {
+        let cache = quantisation::cache(format)?.and_then(|cache| cache.beyond(context.precision));
+        of_cache.extend(cache.into_iter().flat_map(caches).map(|cache| Scheme {
+            cache: Some(cache),
+            ..scheme
+        }));
+    }
+    for format in USUAL_ACTIVATIONS
+        .iter()
+        .filter(|_| scheme.activations.is_none())
+    {
+        for manner in [Manner::AsStated, Manner::PowerOfTwo, Manner::Narrow(dtype)] {
+            let activations =
+                quantisation::activations(format)?.map(|x| Activations { manner, ..x });
+            of_products.push(Scheme {
+                activations,
+                ..scheme
+            });
+        }
+    }
+
+    for (schemes, aspect) in [
+        (of_cache, Aspect::Cache),
+        (of_products, Aspect::Activations),
+    ] {
+        let Some(first) = schemes.first().map(|&first| context.quantising(first)) else {
+            continue;
+        };
+        if !wrong
+            .stretch
+            .nodes
+            .iter()
+            .any(|&id| aspect.bears_on(&first.step(id)))
+        {
+            continue;
+        }
+        let found = closest(context, schemes, &[wrong.id])?;
+        let Some((found, _)) = found.filter(|&(_, share)| share < CLOSER) else {
+            continue;
+        };
+        let other = context.quantising(settle(&context.quantising(found))?);
+        let mut ids = probes(&other, |step| aspect.bears_on(step));
+        ids.extend((!ids.contains(&wrong.id)).then_some(wrong.id));
+        let (before, after) = (errors(context, &ids)?, errors(&other, &ids)?);
+        let closer = before
+            .iter()
+            .zip(after)
+            .filter(|(before, after)| after - *before < MUCH_CLOSER.ln());
+        let (what, flag, format) = match (aspect, other.scheme) {
+            (
+                Aspect::Cache,
+                Scheme {
+                    cache: Some(cache), ..
+                },
+            ) => ("key/value cache", "kv-cache", cache.to_string()),
+            (
+                Aspect::Activations,
+                Scheme {
+                    activations:
+                        Some(Activations {
+                            given: Some(given),
+                            manner,
+                        }),
+                    ..
+                },
+            ) => (
+                "products' inputs",
+                "activations",
+                manner.of(given).to_string(),
+            ),
+            _ => continue,
+        };
+        if 2 * closer.count() > ids.len() && count_wrong(&other, &[wrong.id])? == 0 {
+            let doubt = format!(
+                "The engine keeps its {what} in {format}, which nothing declares. The run was judged with that replayed: if it is meant, say so with --{flag} {format}."
+            );
+            return Ok(Some((other.scheme, doubt)));
+        }
+    }
+    Ok(None)
+}
+
+/// The relative distance that the scheme puts between exact replays of a checkpoint.
+pub fn effect(context: &ReplayContext, id: NodeId, view: &View) -> Result<f64> {
+    let exact =
+        |context: &ReplayContext| anyhow::Ok(view.of(&Replay::exact().compute(context, id)?[0]));
+    let (with, without) = (
+        exact(context)?,
+        exact(&context.quantising(Scheme::default()))?,
+    );
+    Ok(relative_gap(with.view(), without.view()).unwrap_or(0.0))
+}

@@ -1,0 +1,1 @@
+from architectures.tests.conftest import difftest, python  # noqa: F401
