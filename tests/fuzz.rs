@@ -284,3 +284,78 @@ fn the_case_reader_survives_damaged_files() {
         survives(desk, &format!("layer-by-layer case.yaml {MODEL}"), seed)
     });
 }
+
+/// A Llama of one block with tensors in Q8_0, and where its header ends.
+fn gguf() -> (Vec<u8>, usize) {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let typed = |kind: u32, value: &[u8]| [&kind.to_le_bytes(), value].concat();
+    let whole = |n: u32| typed(4, &n.to_le_bytes());
+    let tokens = ["<s>", "a", "b", "ab"].map(text).concat();
+    let keys = [
+        ("general.architecture", typed(8, &text("llama"))),
+        ("general.alignment", whole(32)),
+        ("llama.block_count", whole(1)),
+        ("llama.embedding_length", whole(32)),
+        ("llama.feed_forward_length", whole(32)),
+        ("llama.attention.head_count", whole(2)),
+        ("llama.rope.dimension_count", whole(16)),
+        ("tokenizer.ggml.model", typed(8, &text("llama"))),
+        ("tokenizer.ggml.bos_token_id", whole(0)),
+        (
+            "tokenizer.ggml.tokens",
+            typed(9, &typed(8, &[&4_u64.to_le_bytes(), &tokens[..]].concat())),
+        ),
+    ];
+    let in_block = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down";
+    let names = in_block.split(' ').map(|name| format!("blk.0.{name}"));
+    let names = Vec::from_iter(names.chain(["token_embd", "output_norm"].map(String::from)));
+
+    let counts = [names.len(), keys.len()].map(|count| (count as u64).to_le_bytes());
+    let mut bytes = [b"GGUF\x03\0\0\0", counts.as_flattened()].concat();
+    (keys.iter()).for_each(|(key, value)| bytes.extend([&text(key), &value[..]].concat()));
+    let (mut data, mut random) = (Vec::new(), Random(0));
+    for name in names {
+        let is_norm = name.ends_with("norm");
+        let (axes, kind) = if is_norm { (1, 0) } else { (2, 8) };
+        bytes.extend(text(&format!("{name}.weight")));
+        bytes.extend(typed(axes, &32_u64.to_le_bytes().repeat(axes as usize)));
+        bytes.extend(typed(kind, &(data.len() as u64).to_le_bytes()));
+        for _ in 0..32 {
+            match is_norm {
+                true => data.extend(1.0_f32.to_le_bytes()),
+                false => data.extend(
+                    [0, 0x18]
+                        .into_iter()
+                        .chain((0..32).map(|_| random.below(256) as u8)),
+                ),
+            }
+        }
+    }
+    let header = bytes.len();
+    bytes.resize(header.next_multiple_of(32), 0);
+    ([bytes, data].concat(), header)
+}
+
+#[test]
+fn the_gguf_reader_survives_damaged_files() {
+    const RUN: &str = "layer-by-layer --model m.gguf --prompt ab --max-new-tokens 1 --device cpu";
+    let (healthy, header) = gguf();
+    fuzz(|desk, random, seed| {
+        let mut bytes = healthy.clone();
+        match random.below(8) {
+            0 => bytes.truncate(random.below(bytes.len())),
+            1 => random.damage(&mut bytes, usize::MAX),
+            // A count, a length or an offset, with all that follows still in its place.
+            _ => {
+                let number = random.pick(&NUMBERS).to_le_bytes();
+                let (at, length) = (random.below(header), random.pick(&[1, 4, 8]));
+                bytes[at..at + length].copy_from_slice(&number[..length]);
+            }
+        }
+        write(desk, [("m.gguf", bytes)]);
+        survives(desk, RUN, seed)
+    });
+    let desk = TempDir::new().unwrap();
+    write(desk.path(), [("m.gguf", healthy)]);
+    assert_eq!(survives(desk.path(), RUN, 0), 0);
+}

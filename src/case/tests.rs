@@ -28,7 +28,8 @@ fn reads_every_key() {
         "{model: org/name, revision: 0012, prompts: [Name a river.], max-new-tokens: 3, \
           ignore_eos: yes, padding: Right, TP: '4', dtype: BF16, device: CPU, transport: threads, \
           inject: head-order, require: [a.*, b], timeout: 1.5, trace: t, expect: diverged, \
-          skip: slow, capture_tokens: 64, capture-mib: 8, keep_compiled: on}",
+          skip: slow, capture_tokens: 64, capture-mib: 8, keep_compiled: on, \
+          activations: fp8-token, kv-cache: q8_0}",
     );
     let expected = Case {
         reference: None,
@@ -41,6 +42,8 @@ fn reads_every_key() {
         padding: Some(crate::engine::Padding::Right),
         tp: Some(4),
         dtype: Some(Precision::Bf16),
+        activations: Some("fp8-token".into()),
+        kv_cache: Some("q8_0".into()),
         device: Some(Device::Cpu),
         transport: Some(Transport::Threads),
         inject: vec!["head-order".into()],

@@ -43,6 +43,6 @@ pub fn scheme(model: &Model, trace: &Trace, options: &Options) -> Result<Scheme,
     Ok(Scheme {
         activations: activations.filter(|stated| stated.given.is_some() || has_inputs),
         cache,
-        requantisation: None,
+        ..Scheme::default()
     })
 }

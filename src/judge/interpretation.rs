@@ -134,7 +134,7 @@ impl<'a> Subject<'a> {
                 .map(|(scheme, doubt)| (scheme, Some(doubt))),
         };
         if let Some((scheme, doubt)) = found
-            && (Walk::new(context.quantising(scheme)).is_right_through(wrong.id))?
+            && (Walk::new(context.quantising(scheme)).passes_through(wrong.id))?
         {
             let mut other = current.clone();
             other.scheme = Some(scheme);

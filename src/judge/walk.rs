@@ -136,7 +136,7 @@ impl<'a> Walk<'a> {
         self.first_wrong_up_to(NodeId::MAX)
     }
 
-    pub fn is_right_through(self, last: NodeId) -> Result<bool> {
+    pub fn passes_through(self, last: NodeId) -> Result<bool> {
         Ok(self.first_wrong_up_to(last)?.is_none())
     }
 

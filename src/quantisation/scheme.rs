@@ -12,6 +12,8 @@ pub struct Scheme {
     pub activations: Option<Activations>,
     pub cache: Option<Cache>,
     pub requantisation: Option<Requantisation>,
+    /// The engine quantises more digits than it records, as a kernel that is fused with a norm may.
+    pub has_more_digits: bool,
 }
 
 impl Scheme {

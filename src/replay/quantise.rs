@@ -20,6 +20,8 @@ pub struct Boundaries {
     pub jitter: Jitter,
     /// The input is the very one that the engine quantised.
     pub is_as_recorded: bool,
+    /// The unit roundoff of an input that the engine had more digits of, or else 0.
+    pub unknown_digits: f32,
 }
 
 impl Rounding for Boundaries {
@@ -29,6 +31,15 @@ impl Rounding for Boundaries {
     }
 
     fn round(&self, quantiser: &Quantiser, x: Scaled) -> f32 {
+        if self.jitter.is_exact() && self.unknown_digits > 0.0 {
+            // The mean over the values that round to the recorded one.
+            let near = [-0.55, -0.18, 0.18, 0.55].map(|by| 1.0 + by * self.unknown_digits);
+            return near
+                .map(|by| quantiser.round(x.value * by))
+                .iter()
+                .sum::<f32>()
+                / 4.0;
+        }
         if self.jitter.is_exact() || (self.is_as_recorded && x.is_exact) {
             return quantiser.round(x.value);
         }

@@ -163,9 +163,7 @@ class QuantisedSimulator(LlamaSimulator):
     def _step(
         self, site: str, step: str, rank: int, right: Callable[..., Tensor], *args: Tensor
     ) -> Tensor:
-        is_product = step == "compute" and site.endswith(
-            ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", ".partial")
-        )
+        is_product = step == "compute" and site.endswith((*FUSED[0], *FUSED[1], ".partial"))
         if is_product and self.scheme.activations and self.scheme.manner != "skipped":
             parts = args[0].split(GROUP if self.scheme.activations == "group" else WHOLE, -1)
             args = (torch.cat([self._input(x) for x in parts], -1), *args[1:])

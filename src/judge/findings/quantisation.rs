@@ -99,6 +99,10 @@ fn variants(context: &ReplayContext, declared: Scheme) -> Vec<String> {
             cache.keys.or(cache.values).is_some_and(|x| x.toward_zero),
             "cuts keys and values toward zero",
         ),
+        (
+            scheme.has_more_digits,
+            "quantises more digits than it records, so that a bug must be larger to show",
+        ),
         (cache.queries, "quantises the queries too"),
         (cache.hadamard, "turns heads by a Hadamard matrix first"),
         (

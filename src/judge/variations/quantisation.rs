@@ -23,8 +23,9 @@ const MUCH_CLOSER: f64 = 0.5;
 /// No usual scheme makes a larger error, or shows over a longer stretch.
 const LARGEST_ERROR: f64 = 0.5;
 const LONGEST_STRETCH: usize = 48;
-const USUAL_ACTIVATIONS: [&str; 7] = [
+const USUAL_ACTIVATIONS: [&str; 8] = [
     "fp8-token",
+    "fp8-group32",
     "fp8-tensor",
     "fp8-group128",
     "int8-token",
@@ -284,7 +285,24 @@ pub fn refine(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Sche
             return Ok(Some(other));
         }
     }
-    Ok(None)
+    with_more_digits(context, wrong)
+}
+
+/// That adds noise, so the values must speak for it. An engine with more digits than it records
+/// sometimes crosses the boundary that is nearest, and one without them never does.
+fn with_more_digits(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Scheme>> {
+    let is_sharp = |step: &Step| (0..step.node().inputs.len()).any(|i| step.takes_as_recorded(i));
+    if !(wrong.stretch.nodes.iter()).any(|&id| is_sharp(&context.step(id))) {
+        return Ok(None);
+    }
+    let other = Scheme {
+        has_more_digits: true,
+        ..context.scheme
+    };
+    let mut ids = probes(context, is_sharp);
+    ids.push(wrong.id);
+    let is_closer = closest(context, vec![other], &ids)?.is_some_and(|(_, share)| share < 1.0);
+    Ok((is_closer && count_wrong(&context.quantising(other), &[wrong.id])? == 0).then_some(other))
 }
 
 /// A usual scheme that explains a wrong checkpoint and the others of its kind, though nothing

@@ -35,6 +35,8 @@ pub struct CachePlan {
     pub scales: [f32; 3],
     /// It is the very one that the engine had.
     pub is_as_recorded: [bool; 3],
+    /// Their unit roundoff if the engine had more digits of them, or else 0.
+    pub unknown_digits: f32,
     /// The run's format.
     pub dtype: Dtype,
     /// The positions of the prompt's pass.

@@ -189,6 +189,7 @@ impl<'a> Step<'a> {
         let boundaries = Boundaries {
             jitter,
             is_as_recorded,
+            unknown_digits: self.unknown_digits(),
         };
         match (need, self.cache_plan()) {
             (Need::Input(weight), _) => {

@@ -11,7 +11,7 @@ use crate::model::transformers::ModuleOp;
 use crate::quantisation::{Cache, Manner, Quantiser, Role, Scheme};
 use crate::reference::{Matrix, Op, Placement};
 use crate::replay::backend::{CachePlan, Weight};
-use crate::replay::jitter::Jitter;
+use crate::replay::jitter::{Jitter, unit_roundoff};
 use crate::replay::quantise::{Boundaries, take_rows};
 
 /// A run's scheme, and what the trace shows of one operation.
@@ -93,6 +93,7 @@ impl<'a> Step<'a> {
     pub fn takes_as_recorded(&self, index: usize) -> bool {
         let is_recorded = index < 64 && self.quantisation.recorded_inputs >> index & 1 == 1;
         is_recorded
+            && !self.quantisation.scheme.has_more_digits
             && match (&self.node().op, self.cache()) {
                 (Op::Attend(_), Some(cache)) => {
                     (Role::ALL.get(index)).is_some_and(|&role| cache.quantiser(role).is_some())
@@ -102,6 +103,11 @@ impl<'a> Step<'a> {
             }
     }
 
+    /// As [`Boundaries::unknown_digits`].
+    pub(super) fn unknown_digits(&self) -> f32 {
+        f32::from(self.quantisation.scheme.has_more_digits) * unit_roundoff(self.precision)
+    }
+
     pub fn cache_plan(&self) -> Option<CachePlan> {
         let block = self.graph.section(self.id).block;
         let scales = block.and_then(|block| self.weights.source().cache.scales.get(&block));
@@ -109,6 +115,7 @@ impl<'a> Step<'a> {
             cache: self.cache()?,
             scales: scales.copied().unwrap_or([1.0; 3]),
             is_as_recorded: [0, 1, 2].map(|index| self.takes_as_recorded(index)),
+            unknown_digits: self.unknown_digits(),
             dtype: self.precision.storage(),
             prefill: self.batch.prefill,
         })
@@ -131,6 +138,7 @@ impl<'a> Step<'a> {
             let boundaries = Boundaries {
                 jitter,
                 is_as_recorded: self.takes_as_recorded(0),
+                unknown_digits: self.unknown_digits(),
             };
             let mut x = plain.clone();
             quantiser.apply(&mut x, stored, |row| pass(row).unwrap_or(0), &boundaries);

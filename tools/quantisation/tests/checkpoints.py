@@ -39,7 +39,7 @@ def plain(folder, family="llama", **settings):
         transformers.AutoConfig.for_model(family, **SIZES | settings)
     )
     for name, weight in model.named_parameters():
-        if "_proj" in name and weight.ndim > 1:
+        if "_proj" in name and "bias" not in name:
             sizes = [torch.rand(*weight.shape[:-2], size // 16) + 0.5 for size in weight.shape[-2:]]
             rows, columns = (x.repeat_interleave(16, -1) for x in sizes)
             weight.data *= rows[..., None] * columns[..., None, :]

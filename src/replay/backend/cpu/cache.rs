@@ -55,6 +55,7 @@ fn stored(
     let boundaries = Boundaries {
         jitter,
         is_as_recorded: cache.is_as_recorded[index] && (rotation.is_none() || known.is_some()),
+        unknown_digits: cache.unknown_digits,
     };
     let Some((rotation, rounding)) = rotation.zip(known) else {
         return jitter.round_all(cache.cache.apply(role, rotated, d, scale, &boundaries));
