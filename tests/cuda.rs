@@ -215,6 +215,12 @@ fn injected_faults_are_found_as_on_the_cpu() {
         "wrong-split-axis",
         "missing-all-reduce:rank=1@encoder.block.1",
         "residual-before-reduce",
+        "attention-mask:variant=top-left",
+        "attention-mask:variant=missing,start=0,count=2",
+        "kv-cache:variant=nan",
+        "kv-cache:variant=shifted",
+        "partial-norm:variant=shards",
+        "stale-buffer:variant=term",
     ] {
         let [cpu, cuda] = ["cpu", "cuda"].map(|device| {
             let arguments =

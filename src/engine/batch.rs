@@ -24,6 +24,8 @@ pub struct Batch {
     pub live: Array2<bool>,
     /// Its first position, in a sequence that grows step by step; none for a whole sequence.
     pub start: Option<usize>,
+    /// Whether an earlier pass has filled the cache.
+    pub is_cached: bool,
 }
 
 impl Batch {
@@ -50,6 +52,7 @@ impl Batch {
             ids: tokens.mapv(|token| token.unwrap_or(pad)),
             live: tokens.mapv(|token| token.is_some()),
             start,
+            is_cached: start.is_some_and(|start| start > 0),
         }
     }
 
@@ -59,6 +62,7 @@ impl Batch {
             ids: self.ids.slice(s![.., count..]).to_owned(),
             live: self.live.slice(s![.., count..]).to_owned(),
             start: Some(self.start.unwrap_or(0) + count),
+            is_cached: self.is_cached,
         }
     }
 

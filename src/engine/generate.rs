@@ -121,11 +121,12 @@ fn generate<D: Device>(rank: &mut Rank<D>, prompts: &[Vec<u32>]) -> Result<()> {
     let ends_row = |id: u32| {
         id as usize >= config.sizes.vocab_size || (config.is_end(id) && !settings.ignore_eos)
     };
-    for _ in 0..settings.max_new_tokens {
+    for step in 0..settings.max_new_tokens {
         record_inputs(rank, prefix, &batch)?;
         let logits = forward.step(rank, &batch)?;
-        let chosen = choose(rank, &batch, &logits)?;
-        if rank.index() == 0 {
+        let agreed = choose(rank, &batch, &logits)?;
+        let chosen = own_choice(rank, &agreed, step);
+        if records_tokens(rank) {
             let mut ids = batch.ids.mapv(|_| filler);
             for (row, column) in batch.last_columns().into_iter().enumerate() {
                 ids[[row, column]] = chosen[row].map_or(filler, i64::from);
@@ -133,7 +134,11 @@ fn generate<D: Device>(rank: &mut Rank<D>, prompts: &[Vec<u32>]) -> Result<()> {
             rank.trace.record_ids("output_ids", batch.start, &ids)?;
         }
         rank.trace.flush()?;
-        let tokens = Vec::from_iter(chosen.iter().map(|id| id.filter(|&id| !ends_row(id))));
+        // Rows end alike on all ranks, or one would wait in a collective for the rest.
+        let fed = |(own, agreed): (&Option<u32>, Option<u32>)| {
+            own.filter(|_| agreed.is_some_and(|id| !ends_row(id)))
+        };
+        let tokens = Vec::from_iter(chosen.iter().zip(agreed).map(fed));
         if tokens.iter().all(Option::is_none) {
             break;
         }
@@ -142,8 +147,14 @@ fn generate<D: Device>(rank: &mut Rank<D>, prompts: &[Vec<u32>]) -> Result<()> {
     Ok(())
 }
 
+/// The first rank speaks for all, unless they may differ.
+fn records_tokens<D: Device>(rank: &Rank<D>) -> bool {
+    let mut faults = rank.plan.at(Place::Selection).iter();
+    rank.index() == 0 || faults.any(|fault| matches!(fault.bug, Bug::RanksDisagree { .. }))
+}
+
 fn record_inputs<D: Device>(rank: &mut Rank<D>, prefix: &str, batch: &Batch) -> Result<()> {
-    if rank.index() == 0 {
+    if records_tokens(rank) {
         for (name, values) in [
             ("input_ids", batch.ids.mapv(i64::from)),
             ("attention_mask", batch.live.mapv(i64::from)),
@@ -181,18 +192,44 @@ fn choose<D: Device>(
         let index = offer(owner)[0] as usize;
         let right = shard::share(vocabulary, rank.ranks(), owner).start + index;
         let mut id = right;
-        for fault in rank.plan.at(Place::Selection) {
+        for fault in rank.faults(Place::Selection, batch) {
             id = match fault.bug {
                 Bug::TokenSelection(Selection::Offset) => index,
                 // The padding's logits are all zero, so only its first id can win.
                 Bug::TokenSelection(Selection::Padding) if logit < 0.0 => vocabulary,
-                _ => right,
+                _ => continue,
             };
             rank.effects.note(fault, live && id != right);
         }
         chosen.push(live.then_some(u32::try_from(id)?));
     }
     Ok(chosen)
+}
+
+/// The tokens that this rank takes at `step`, where all have `agreed` on those.
+fn own_choice<D: Device>(
+    rank: &mut Rank<D>,
+    agreed: &[Option<u32>],
+    step: usize,
+) -> Vec<Option<u32>> {
+    let config = &rank.model.config;
+    let mut own = agreed.to_vec();
+    for fault in rank.plan.at(Place::Selection) {
+        if let Bug::RanksDisagree {
+            rank: only,
+            step: at,
+        } = fault.bug
+            && (only.unwrap_or(rank.ranks() - 1), at) == (rank.index(), step)
+        {
+            let vocabulary = config.sizes.vocab_size as u32;
+            for id in own.iter_mut().flatten() {
+                let mut others = (*id + 1..vocabulary).chain(0..*id);
+                *id = others.find(|&other| !config.is_end(other)).unwrap_or(*id);
+            }
+            rank.effects.note(fault, own != agreed);
+        }
+    }
+    own
 }
 
 /// The first of the largest values, and its index. NaN counts as minus infinity.

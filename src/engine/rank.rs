@@ -26,7 +26,7 @@ pub struct Rank<'a, D: Device> {
     pub trace: RankWriter,
 }
 
-impl<D: Device> Rank<'_, D> {
+impl<'a, D: Device> Rank<'a, D> {
     pub fn index(&self) -> usize {
         self.transport.rank()
     }
@@ -89,6 +89,12 @@ impl<D: Device> Rank<'_, D> {
         }
     }
 
+    /// The faults of `place` that act on this rank, in the pass over `batch`.
+    pub fn faults(&self, place: Place, batch: &Batch) -> Vec<&'a Injected> {
+        let all = self.plan.at(place).iter();
+        Vec::from_iter(all.filter(|fault| fault.acts(self.index(), batch)))
+    }
+
     /// The result of a local operation with this rank's faults of `place` in it.
     ///
     /// Until a fault has been seen to change a value, the operation also runs without it.
@@ -98,14 +104,13 @@ impl<D: Device> Rank<'_, D> {
         batch: &Batch,
         operation: impl Fn(&[Bug]) -> Result<D::Tensor>,
     ) -> Result<D::Tensor> {
-        let (faults, index) = (self.plan.at(place), self.index());
+        let faults = self.faults(place, batch);
         let without = |left_out: Option<&Injected>| {
-            let kept = faults.iter().filter(|&fault| Some(fault) != left_out);
-            let bugs = kept.map(|fault| fault.bug).filter(|bug| bug.is_on(index));
-            operation(&Vec::from_iter(bugs))
+            let kept = faults.iter().filter(|&&fault| Some(fault) != left_out);
+            operation(&Vec::from_iter(kept.map(|fault| fault.bug)))
         };
         let result = without(None)?;
-        for fault in faults {
+        for &fault in &faults {
             if !self.effects.seen(fault) {
                 let other = self.device.download(&without(Some(fault))?)?;
                 let changed = batch.differ(&self.device.download(&result)?, &other);

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::bug::{Bug, Reduce, Rope, Selection};
+use super::bug::{Bug, KvCache, Mask, Reduce, Rope, Selection};
 use super::plan::Injected;
+use super::scope::Steps;
 use crate::engine::{Padding, Settings};
 
 /// The faults that one rank saw change a weight, or a value at an unpadded position, as indices
@@ -40,18 +41,28 @@ impl std::error::Error for NoEffect {}
 
 /// Fails if some fault took effect on no rank, since a pass would then prove nothing.
 pub fn require_effects(settings: &Settings, ranks: &[Effects]) -> Result<()> {
+    const TOO_EARLY: &str = "decoding may have ended too early; add --ignore-eos";
     for (number, fault) in settings.faults.iter().enumerate() {
         if fault.is_of_process() || ranks.iter().any(|effects| effects.0.contains(&number)) {
             continue;
         }
         let why = match fault.bug {
-            Bug::CachePosition
-            | Bug::RopePosition(Rope::Offset(_) | Rope::Restart | Rope::Bf16)
-            | Bug::BucketDirection
+            Bug::RopePosition(Rope::Bf16)
             | Bug::PositionBiasOffset(_)
+            | Bug::AttentionMask(Mask::Window(_))
+            | Bug::RanksDisagree { .. }
                 if !settings.ignore_eos =>
             {
-                "decoding may have ended too early; add --ignore-eos"
+                TOO_EARLY
+            }
+            _ if fault.scope.steps == Steps::Cached && !settings.ignore_eos => TOO_EARLY,
+            Bug::AttentionMask(Mask::Missing(_)) | Bug::KvCache(KvCache::Holds(..)) => {
+                "its positions were outside the sliding window, or held the same in every row; \
+                 raise start or count"
+            }
+            Bug::NormEpsilon(_) => "rounding hid it; give a larger value, or use --dtype f32",
+            Bug::MissingBias(_) | Bug::UnloadedWeights { .. } => {
+                "those values are zeros in the model too; give another weight or @PREFIX"
             }
             Bug::MaskIgnored
                 if !settings.ignore_eos && settings.padding == Some(Padding::Right) =>
@@ -66,7 +77,7 @@ pub fn require_effects(settings: &Settings, ranks: &[Effects]) -> Result<()> {
                 "the padding's zeros win only where every logit is negative; use other prompts or \
                  another model"
             }
-            Bug::Reduce(Reduce::Incomplete(_)) => {
+            Bug::Reduce(Reduce::Incomplete(_) | Reduce::StaleStretch(_)) => {
                 "its stretch held only padding, or sums that rounding left the same; lower start, \
                  raise count, or put the longest prompt last"
             }

@@ -4,11 +4,13 @@
 
 mod bug;
 mod effects;
+mod keys;
 mod parse;
 mod place;
 mod plan;
 mod preconditions;
 mod process;
+mod scope;
 #[cfg(test)]
 mod tests;
 
@@ -17,13 +19,15 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 pub use bug::{
-    Bug, Channels, KvMapping, Reduce, Rope, Scale, Selection, Split, StrayRow, wrong_shard_ranks,
+    Bug, Channels, Held, KvCache, KvMapping, Mask, Reduce, Rope, Scale, Selection, Span, Split,
+    StrayRow, source_of, wrong_shard_ranks,
 };
 pub use effects::{Effects, NoEffect, require_effects};
 pub use place::{At, Place};
 pub use plan::{Injected, Plan};
 use process::ProcessFaultKind;
 pub use process::at_exit;
+use scope::Scope;
 
 /// A bug to inject, as `CAUSE[:KEY=VALUE,…][@PREFIX]` describes it.
 #[derive(Debug, Clone, PartialEq)]
@@ -33,6 +37,7 @@ pub struct Fault {
     keys: Vec<(String, String)>,
     prefix: Option<String>,
     bug: Bug,
+    scope: Scope,
 }
 
 impl Fault {

@@ -6,13 +6,16 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::Fault;
 use super::bug::{
-    BiasOffset, Bug, Channels, Gap, HeadOrder, KvMapping, Reduce, Rope, Scale, Selection, Split,
-    StrayRow, Weights,
+    BiasOffset, Bug, Channels, Frequencies, Gap, HeadOrder, Held, KvCache, KvMapping, Mask, Reduce,
+    Rope, Scale, Selection, Split, StrayRow, Weights,
 };
-use super::process::{ProcessFault, ProcessFaultKind};
-use crate::model::architecture::Projection;
+use super::keys::{Keys, lookup};
+use super::process::ProcessFaultKind;
+use crate::model::architecture::Projection::{Key, Query};
 
 type Reader = fn(&mut Keys) -> Result<Bug>;
+
+const SPAN: &[&str] = &["start", "count"];
 
 /// Every cause, and how its keys are read.
 pub const CAUSES: &[(&str, Reader)] = &[
@@ -41,19 +44,82 @@ pub const CAUSES: &[(&str, Reader)] = &[
     }),
     ("fused-split", |_| Ok(Bug::FusedSplit)),
     ("uneven-split", |_| Ok(Bug::UnevenSplit)),
+    ("qk-permutation", |keys| {
+        let table: [(_, &[_]); 5] = [
+            ("qk", &[Query, Key]),
+            ("q", &[Query]),
+            ("k", &[Key]),
+            ("q_proj", &[Query]),
+            ("k_proj", &[Key]),
+        ];
+        let named = keys.choice("weight", &table)?.unwrap_or(table[0].1);
+        Ok(Bug::QkPermutation(Weights::Named(named)))
+    }),
+    ("missing-bias", |keys| Ok(Bug::MissingBias(keys.weights()?))),
+    ("wrong-weight", |keys| {
+        Ok(Bug::WrongWeight {
+            weights: keys.weights()?,
+            from: keys.number("from")?,
+        })
+    }),
+    ("unloaded-weights", |keys| {
+        Ok(Bug::UnloadedWeights {
+            weights: keys.weights()?,
+            axis: (keys.choice("axis", &[("rows", 0), ("columns", 1)])?).unwrap_or(0),
+            span: keys.span()?,
+        })
+    }),
     ("head-order", |keys| {
-        let variant = keys.variant(&[
-            ("reversed", HeadOrder::Reversed),
-            ("rotated", HeadOrder::Rotated),
-            ("interleaved", HeadOrder::Interleaved),
-        ])?;
-        let rank = keys.number("rank")?;
-        Ok(Bug::HeadOrder { variant, rank })
+        let variant = keys.variant_with_keys(&[
+            ("reversed", &[], |_| Ok(HeadOrder::Reversed)),
+            ("rotated", &[], |_| Ok(HeadOrder::Rotated)),
+            ("interleaved", &[], |_| Ok(HeadOrder::Interleaved)),
+            ("swapped", &["first", "second"], |keys| {
+                let (first, second) = (keys.number("first")?, keys.number("second")?);
+                let first = first.unwrap_or(usize::from(second == Some(0)));
+                let second = second.unwrap_or(usize::from(first == 0));
+                ensure!(
+                    first != second,
+                    "first and second are both {first}: name two heads"
+                );
+                Ok(HeadOrder::Swapped(first, second))
+            }),
+            ("shuffled", &["seed"], |keys| {
+                Ok(HeadOrder::Shuffled(keys.number("seed")?.unwrap_or(0)))
+            }),
+        ]);
+        variant.map(Bug::HeadOrder)
     }),
-    ("gate-up-swapped", |keys| {
-        let rank = keys.number("rank")?;
-        Ok(Bug::GateUpSwapped { rank })
+    ("attention-scale", |keys| {
+        Ok(Bug::AttentionScale(keys.factor()? as f32))
     }),
+    ("attention-mask", |keys| {
+        let variant = keys.variant_with_keys(&[
+            ("window", &["size"], |keys| {
+                Ok(Mask::Window(keys.positive("size")?.unwrap_or(4)))
+            }),
+            ("top-left", &[], |_| Ok(Mask::TopLeft)),
+            ("acausal", &[], |_| Ok(Mask::Acausal)),
+            ("missing", SPAN, |keys| keys.span().map(Mask::Missing)),
+        ]);
+        variant.map(Bug::AttentionMask)
+    }),
+    ("kv-cache", |keys| {
+        let variant = keys.variant_with_keys(&[
+            ("zeros", SPAN, |keys| {
+                Ok(KvCache::Holds(Held::Zeros, keys.span()?))
+            }),
+            ("nan", SPAN, |keys| {
+                Ok(KvCache::Holds(Held::Nan, keys.span()?))
+            }),
+            ("row", SPAN, |keys| {
+                Ok(KvCache::Holds(Held::NextRow, keys.span()?))
+            }),
+            ("shifted", &[], |_| Ok(KvCache::Shifted)),
+        ]);
+        variant.map(Bug::KvCache)
+    }),
+    ("gate-up-swapped", |_| Ok(Bug::GateUpSwapped)),
     ("missing-all-reduce", |keys| {
         let rank = keys.number("rank")?;
         Ok(Bug::Reduce(Reduce::Missing { rank }))
@@ -66,8 +132,7 @@ pub const CAUSES: &[(&str, Reader)] = &[
     }),
     ("incomplete-all-reduce", |keys| {
         Ok(Bug::Reduce(Reduce::Incomplete(Gap {
-            start: keys.number("start")?,
-            count: keys.positive("count")?,
+            span: keys.span()?,
             above: keys.number("above")?.unwrap_or(0),
         })))
     }),
@@ -77,6 +142,19 @@ pub const CAUSES: &[(&str, Reader)] = &[
     ("row-bias-repeated", |keys| {
         let but_first = keys.variant(&[("n", false), ("n-1", true)])?;
         Ok(Bug::Reduce(Reduce::WithBias { but_first }))
+    }),
+    ("stale-buffer", |keys| {
+        let variant = keys.variant_with_keys(&[
+            ("held", SPAN, |keys| {
+                let span = keys.span()?;
+                Ok(Reduce::StaleStretch(Gap { span, above: 0 }))
+            }),
+            ("term", &["rank"], |keys| {
+                let rank = keys.number("rank")?;
+                Ok(Reduce::StaleTerm { rank })
+            }),
+        ]);
+        variant.map(Bug::Reduce)
     }),
     ("kv-head-mapping", |keys| {
         let ways = [("modulo", KvMapping::Modulo), ("shard", KvMapping::Shard)];
@@ -98,6 +176,23 @@ pub const CAUSES: &[(&str, Reader)] = &[
             (_, Some(_)) => bail!("by needs variant=offset"),
         }))
     }),
+    ("rope-frequencies", |keys| {
+        let variant = keys.variant_with_keys(&[
+            ("theta", &["theta"], |keys| {
+                let theta = keys.real("theta", "above 1", |theta| theta > 1.0)?;
+                Ok(Frequencies::Theta(theta))
+            }),
+            ("linear", &["factor"], |keys| {
+                keys.factor().map(Frequencies::Linear)
+            }),
+            ("unscaled", &[], |_| Ok(Frequencies::Unscaled)),
+            ("share", &["share"], |keys| {
+                let share = keys.real("share", "above 0 and at most 1", |x| x > 0.0 && x <= 1.0)?;
+                Ok(Frequencies::Share(share.unwrap_or(0.5)))
+            }),
+        ]);
+        variant.map(Bug::RopeFrequencies)
+    }),
     ("vocab-mask", |keys| {
         let rows = [("first-row", StrayRow::First), ("clamp", StrayRow::Nearest)];
         Ok(Bug::VocabMask(keys.variant(&rows)?))
@@ -114,17 +209,23 @@ pub const CAUSES: &[(&str, Reader)] = &[
         Ok(Bug::OutputScale(keys.choice("variant", &scales)?))
     }),
     ("partial-norm", |keys| {
-        let last = keys.variant(&[("rank", false), ("last", true)])?;
-        let channels = match (last, keys.positive("size")?) {
-            (true, size) => Channels::Last(size.unwrap_or(512)),
-            (false, None) => Channels::Rank,
-            (false, Some(_)) => bail!("size needs variant=last"),
-        };
-        let over_part = keys.choice("over", &[("all", false), ("part", true)])? == Some(true);
+        let channels = keys.variant_with_keys(&[
+            ("rank", &["over"], |_| Ok(Channels::Rank)),
+            ("last", &["size", "over"], |keys| {
+                Ok(Channels::Last(keys.positive("size")?.unwrap_or(512)))
+            }),
+            ("shards", &[], |_| Ok(Channels::Shards)),
+        ])?;
+        let over_part = channels == Channels::Shards
+            || keys.choice("over", &[("all", false), ("part", true)])? == Some(true);
         Ok(Bug::PartialNorm {
             channels,
             over_part,
         })
+    }),
+    ("norm-epsilon", |keys| {
+        let value = keys.real("value", "of 0 or more", |value| value >= 0.0)?;
+        Ok(Bug::NormEpsilon(value.unwrap_or(1.0) as f32))
     }),
     ("token-selection", |keys| {
         let ways = [
@@ -132,6 +233,12 @@ pub const CAUSES: &[(&str, Reader)] = &[
             ("padding", Selection::Padding),
         ];
         Ok(Bug::TokenSelection(keys.variant(&ways)?))
+    }),
+    ("ranks-disagree", |keys| {
+        Ok(Bug::RanksDisagree {
+            rank: keys.number("rank")?,
+            step: keys.number("step")?.unwrap_or(0),
+        })
     }),
     ("crash", |keys| keys.process_fault(ProcessFaultKind::Crash)),
     ("hang", |keys| keys.process_fault(ProcessFaultKind::Hang)),
@@ -183,20 +290,15 @@ fn parse(text: &str) -> Result<Fault> {
         );
         given.push((key.into(), value.into()));
     }
-    let mut keys = Keys {
-        given,
-        known: Vec::new(),
-    };
+    let mut keys = Keys::new(given);
     let bug = read(&mut keys)?;
-    for (key, _) in &keys.given {
-        ensure!(!keys.known.is_empty(), "{cause} takes no keys");
-        lookup("key", key, &keys.known)?;
-    }
+    let scope = keys.scope(bug)?;
     Ok(Fault {
         cause,
-        keys: keys.given,
+        keys: keys.finish(cause)?,
         prefix: prefix.map(String::from),
         bug,
+        scope,
     })
 }
 
@@ -204,112 +306,5 @@ fn split(text: &str, separator: char) -> (&str, Option<&str>) {
     match text.split_once(separator) {
         Some((before, after)) => (before.trim(), Some(after.trim())),
         None => (text.trim(), None),
-    }
-}
-
-/// The entry called `name`, or an error that gives the nearest name and all the others.
-fn lookup<T: Copy>(
-    what: &str,
-    name: &str,
-    table: &[(&'static str, T)],
-) -> Result<(&'static str, T)> {
-    table
-        .iter()
-        .find(|entry| entry.0 == name)
-        .copied()
-        .with_context(|| {
-            let names = Vec::from_iter(table.iter().map(|entry| entry.0));
-            let hint =
-                nearest(name, names.iter().copied()).map(|near| format!(" (did you mean {near}?)"));
-            format!(
-                "unknown {what} {name:?}{}: use {}",
-                hint.unwrap_or_default(),
-                names.join(", ")
-            )
-        })
-}
-
-/// The most similar of `names`, if any is similar.
-pub fn nearest<'a>(name: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let name: String = name
-        .chars()
-        .take(100)
-        .flat_map(char::to_lowercase)
-        .collect();
-    let scored = names.map(|other| (strsim::jaro_winkler(&name, &other.to_lowercase()), other));
-    let best = scored.reduce(|best, next| if next.0 > best.0 { next } else { best });
-    best.filter(|(score, _)| *score > 0.75)
-        .map(|(_, name)| name)
-}
-
-/// The keys of one fault. Asking for a key makes it known.
-pub struct Keys {
-    given: Vec<(String, String)>,
-    known: Vec<(&'static str, ())>,
-}
-
-impl Keys {
-    fn get(&mut self, key: &'static str) -> Option<&str> {
-        self.known.push((key, ()));
-        let (_, value) = self.given.iter().find(|(given, _)| given == key)?;
-        Some(value)
-    }
-
-    fn number(&mut self, key: &'static str) -> Result<Option<usize>> {
-        let parse = |value: &str| {
-            let number = value.parse().ok();
-            number.with_context(|| format!("{key} is {value:?}: give a whole number, 0 or more"))
-        };
-        self.get(key).map(parse).transpose()
-    }
-
-    fn positive(&mut self, key: &'static str) -> Result<Option<usize>> {
-        let number = self.number(key)?;
-        ensure!(number != Some(0), "{key} is 0: give 1 or more");
-        Ok(number)
-    }
-
-    fn choice<T: Copy>(
-        &mut self,
-        key: &'static str,
-        table: &[(&'static str, T)],
-    ) -> Result<Option<T>> {
-        self.get(key)
-            .map(|value| Ok(lookup(key, value, table)?.1))
-            .transpose()
-    }
-
-    /// The first of `table` is the default.
-    fn variant<T: Copy>(&mut self, table: &[(&'static str, T)]) -> Result<T> {
-        Ok(self.choice("variant", table)?.unwrap_or(table[0].1))
-    }
-
-    fn process_fault(&mut self, kind: ProcessFaultKind) -> Result<Bug> {
-        let rank = self.number("rank")?;
-        Ok(Bug::Process(ProcessFault { kind, rank }))
-    }
-
-    fn weights(&mut self) -> Result<Weights> {
-        use Projection::*;
-        let table = [
-            ("q", Weights::Named(&[Query])),
-            ("k", Weights::Named(&[Key])),
-            ("v", Weights::Named(&[Value])),
-            ("o", Weights::Named(&[Out])),
-            ("wi", Weights::Up { is_gated: false }),
-            ("wi_0", Weights::Named(&[Gate])),
-            ("wi_1", Weights::Up { is_gated: true }),
-            ("wo", Weights::Named(&[Down])),
-            ("q_proj", Weights::Named(&[Query])),
-            ("k_proj", Weights::Named(&[Key])),
-            ("v_proj", Weights::Named(&[Value])),
-            ("o_proj", Weights::Named(&[Out])),
-            ("gate_proj", Weights::Named(&[Gate])),
-            ("up_proj", Weights::Up { is_gated: true }),
-            ("down_proj", Weights::Named(&[Down])),
-            ("qkv", Weights::Named(&[Query, Key, Value])),
-            ("all", Weights::All),
-        ];
-        Ok(self.choice("weight", &table)?.unwrap_or(Weights::First))
     }
 }

@@ -1,6 +1,6 @@
 //! The places in the forward pass where a fault can sit.
 
-use super::bug::{Bug, KvMapping, Split};
+use super::bug::{Bug, KvMapping, Reduce, Split};
 use crate::model::Config;
 use crate::model::architecture::Sublayer;
 
@@ -63,6 +63,22 @@ impl Place {
         places
     }
 
+    /// Whether cached steps pass through it, as they do not through an encoder.
+    pub fn is_in_decoder(self, config: &Config) -> bool {
+        let stack = match self {
+            Self::Embedding(stack) | Self::FinalNorm(stack) => stack,
+            Self::Norm(at)
+            | Self::Weights(at)
+            | Self::Rotary(at)
+            | Self::Attention(at)
+            | Self::Gate(at)
+            | Self::Reduce(at)
+            | Self::PostNorm(at) => at.stack,
+            Self::Head | Self::Selection => return true,
+        };
+        stack + 1 == config.stacks.len()
+    }
+
     /// The checkpoint that it produces. [`Place::Weights`] has the name of its sublayer.
     pub fn name(self, config: &Config) -> String {
         match self {
@@ -99,14 +115,15 @@ impl Place {
             (Self::Weights(at), _) => {
                 let sublayer = at.of(config);
                 let first = *bug.weights(sublayer).first()?;
-                let suffix = if *first == sublayer.output {
+                // A row-parallel bias is added after the all-reduce.
+                let suffix = if *first == sublayer.output && !matches!(bug, Bug::MissingBias(_)) {
                     ".partial"
                 } else {
                     ""
                 };
                 return Some(format!("{}{suffix}", first.name));
             }
-            (Self::Rotary(_), _) => bug.rope().is_some(),
+            (Self::Rotary(_), _) => bug.rope().is_some() || matches!(bug, Bug::RopeFrequencies(_)),
             (Self::Attention(at), _) => {
                 let attention = at.of(config).attention()?;
                 let has_bias = attention.bias.is_some();
@@ -116,15 +133,22 @@ impl Place {
                     // Only prompts are padded.
                     Bug::MaskIgnored => attention.is_cross || at.reads_prompts(),
                     Bug::KvHeadMapping(variant) => variant == KvMapping::Modulo,
-                    _ => matches!(bug, Bug::HeadOrder { .. }),
+                    Bug::AttentionMask(_) | Bug::KvCache(_) => attention.causal,
+                    _ => matches!(bug, Bug::HeadOrder(_) | Bug::AttentionScale(_)),
                 }
             }
+            (Self::Reduce(at), Bug::Reduce(Reduce::StaleStretch(_) | Reduce::StaleTerm { .. })) => {
+                at.index > 0
+            }
             (Self::Embedding(_), Bug::VocabMask(_))
-            | (Self::Norm(_) | Self::PostNorm(_) | Self::FinalNorm(_), Bug::PartialNorm { .. })
-            | (Self::Gate(_), Bug::GateUpSwapped { .. })
+            | (
+                Self::Norm(_) | Self::PostNorm(_) | Self::FinalNorm(_),
+                Bug::PartialNorm { .. } | Bug::NormEpsilon(_),
+            )
+            | (Self::Gate(_), Bug::GateUpSwapped)
             | (Self::Reduce(_), Bug::Reduce(_))
             | (Self::Head, Bug::OutputScale(_))
-            | (Self::Selection, Bug::TokenSelection(_)) => true,
+            | (Self::Selection, Bug::TokenSelection(_) | Bug::RanksDisagree { .. }) => true,
             _ => false,
         };
         fits.then(|| self.name(config))

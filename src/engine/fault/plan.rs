@@ -7,11 +7,13 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::Fault;
 use super::bug::{Bug, Split};
-use super::parse::nearest;
+use super::keys::nearest;
 use super::place::Place;
 use super::preconditions::Run;
 use super::process::{ProcessFault, ProcessFaultKind};
+use super::scope::Scope;
 use crate::engine::Settings;
+use crate::engine::batch::Batch;
 use crate::model::Config;
 
 /// A fault at one place.
@@ -20,10 +22,17 @@ pub struct Injected {
     /// Its index in [`Settings::faults`].
     pub(super) number: usize,
     pub bug: Bug,
+    pub scope: Scope,
 }
 
-/// The faults of each place, the same on every rank. Only a sublayer's weights, its attention and
-/// its gate can have more than one.
+impl Injected {
+    pub fn acts(&self, rank: usize, batch: &Batch) -> bool {
+        self.scope.has_rank(rank) && self.scope.steps.include(batch.is_cached)
+    }
+}
+
+/// The faults of each place, the same on every rank. Those that meet on a rank and in a pass
+/// change different steps of it.
 pub struct Plan {
     places: HashMap<Place, Vec<Injected>>,
     /// A crash or a hang, and the checkpoint that it follows.
@@ -34,14 +43,15 @@ impl Plan {
     /// Puts each fault wherever its prefix matches and it can take effect. Fails if that is
     /// nowhere, or if two faults conflict or cancel.
     pub fn new(config: &Config, settings: &Settings, prompts: &[Vec<u32>]) -> Result<Self> {
-        let run = Run {
-            config,
-            settings,
-            prompts,
-        };
         let mut plan: HashMap<_, Vec<Injected>> = HashMap::new();
         let (mut of_process, mut process_fault) = (None, None);
         for (number, fault) in settings.faults.iter().enumerate() {
+            let run = Run {
+                config,
+                settings,
+                prompts,
+                scope: fault.scope,
+            };
             let places =
                 places(fault, &run).map_err(|why| anyhow!("cannot inject {fault}: {why}"))?;
             if let Bug::Process(own) = fault.bug {
@@ -58,10 +68,9 @@ impl Plan {
             }
             for place in places {
                 let here = plan.entry(place).or_default();
-                if let Some(other) = here
-                    .iter()
-                    .find(|o| conflict(o.bug, fault.bug, place, config))
-                {
+                if let Some(other) = here.iter().find(|o| {
+                    o.scope.overlaps(fault.scope) && conflict(o.bug, fault.bug, place, config)
+                }) {
                     bail!(
                         "cannot inject both {} and {fault}: they change the same step of {}; \
                          drop one, or give them different @PREFIXes",
@@ -72,6 +81,7 @@ impl Plan {
                 here.push(Injected {
                     number,
                     bug: fault.bug,
+                    scope: fault.scope,
                 });
             }
         }
@@ -81,7 +91,7 @@ impl Plan {
                 .filter(|(_, here)| here.iter().any(|f| f.number == number));
             ensure!(
                 of_process == Some(fault)
-                    || own.any(|(&place, here)| !is_cancelled(fault.bug, here, place, config)),
+                    || own.any(|(&place, here)| !is_cancelled(fault, here, place, config)),
                 "cannot inject {fault}: the other faults cancel it wherever it applies; \
                  drop one, or give them different @PREFIXes"
             );
@@ -113,6 +123,11 @@ fn places(fault: &Fault, run: &Run) -> Result<Vec<Place>> {
     let shown = |place: Place| Some((place, place.shows(fault.bug, run.config)?));
     let candidates = Vec::from_iter(Place::all(run.config).into_iter().filter_map(shown));
     let Some((_, example)) = candidates.first() else {
+        ensure!(
+            !matches!(fault.bug, Bug::MissingBias(_)),
+            "no weight that it names has a bias: name another, or use a model with biases, such as \
+             seeded:small-llama,bias=true"
+        );
         bail!(
             "it fits no weight of this model: ungated models have wi, gated ones have wi_0 and wi_1 \
              (gate_proj and up_proj), and variant=head-dim needs one of q, k, v and o"
@@ -166,12 +181,11 @@ fn conflict(a: Bug, b: Bug, place: Place, config: &Config) -> bool {
             .iter()
             .any(|name| taken.contains(name));
     }
-    let is_same_step = matches!(place, Place::Rotary(_)) || discriminant(&a) == discriminant(&b);
-    is_same_step && a.only_rank().is_none_or(|rank| b.is_on(rank))
+    discriminant(&a) == discriminant(&b) || (a.rope().is_some() && b.rope().is_some())
 }
 
-/// Whether `bug` would matter alone, but not among all the `faults` of its place.
-fn is_cancelled(bug: Bug, faults: &[Injected], place: Place, config: &Config) -> bool {
+/// Whether `own` would matter alone, but not among all the `faults` of its place.
+fn is_cancelled(own: &Fault, faults: &[Injected], place: Place, config: &Config) -> bool {
     let has = |wanted: Bug| faults.iter().any(|fault| fault.bug == wanted);
     match place {
         // Hidden columns may come in any order that all of the weights agree on.
@@ -187,8 +201,12 @@ fn is_cancelled(bug: Bug, faults: &[Injected], place: Place, config: &Config) ->
         }
         // From position 0 all keys share one bucket, and softmax ignores a constant bias.
         Place::Attention(_) => {
-            matches!(bug, Bug::PositionBiasOffset(_))
-                && has(Bug::CachePosition)
+            let covers = |fault: &Injected| {
+                fault.bug == Bug::CachePosition
+                    && [None, own.scope.rank].contains(&fault.scope.rank)
+            };
+            matches!(own.bug, Bug::PositionBiasOffset(_))
+                && faults.iter().any(covers)
                 && !has(Bug::BucketDirection)
         }
         _ => false,

@@ -5,20 +5,17 @@ use std::ops::Range;
 use anyhow::{Context as _, Result};
 
 use super::buckets::bucket;
+use super::cache::{self, Cache};
 use super::load::{BiasTable, Shard};
 use super::{norm, rotary};
 use crate::engine::batch::{Batch, Prompts};
 use crate::engine::device::{self, Bias, Device};
-use crate::engine::fault::{Bug, KvMapping, Place, Rope};
+use crate::engine::fault::{Bug, KvMapping, Mask, Place};
 use crate::engine::rank::Rank;
 use crate::model::Sizes;
 use crate::model::architecture::Projection::{Key, Query, Value};
 use crate::model::architecture::{Attention, PositionBias};
 use crate::model::shard::cut;
-
-/// A sublayer's keys and values, once it has run. Those of a sequence that grows are
-/// `[position, batch]`, so that a step adds to their end. Others are `[batch, position]`.
-pub type Cache<D> = Option<(<D as Device>::Tensor, <D as Device>::Tensor)>;
 
 /// The encoder's tokens and its output.
 pub struct Encoded<D: Device> {
@@ -73,16 +70,12 @@ pub fn attend<D: Device>(
     if let Some(rope) = &attention.rope {
         for x in [&mut q].into_iter().chain(added.as_mut().map(|(k, _)| k)) {
             *x = rank.compute(Place::Rotary(shard.at), batch, |bugs| {
-                let bug = bugs.first().and_then(|bug| bug.rope());
-                let positions = rotary::positions(prompts, batch, bug);
-                let mut rotation = rotary::rotation(rope, sizes.d_kv, &positions, batch);
-                rotation.interleaved = bug == Some(Rope::Interleaved);
-                device.rotate(x, &rotation)
+                device.rotate(x, &rotary::rotation(rope, sizes.d_kv, prompts, batch, bugs))
             })?;
         }
     }
     if let Some(added) = added {
-        store(device, cache, source, added)?;
+        cache::store(device, cache, source, added)?;
     }
 
     let (k, v) = cache.as_ref().context("attention has no keys")?;
@@ -101,7 +94,15 @@ pub fn attend<D: Device>(
             kv_heads = KvMapping::modulo(&kv_heads);
         }
         let bias = attention.bias.as_ref().zip(shard.position_bias.as_ref());
-        let operands = device::Attention {
+        let mut corrupted = None;
+        for bug in bugs {
+            if let Bug::KvCache(bug) = *bug {
+                let read = |right| cache::corrupted(device, right, bug, prompts, batch);
+                corrupted = Some((read(k)?, read(v)?));
+            }
+        }
+        let (k, v) = corrupted.as_ref().map_or((k, v), |(k, v)| (k, v));
+        let mut operands = device::Attention {
             q: &q,
             k,
             v,
@@ -118,10 +119,32 @@ pub fn attend<D: Device>(
             window: attention.window.map(|window| window.size),
             bias: bias.map(|(bias, table)| position_bias(bias, table, &heads, batch, bugs)),
         };
-        let mut result = device.attention(&operands)?;
+        let mut missing = None;
         for bug in bugs {
-            if let Bug::HeadOrder { variant, .. } = bug {
-                let sources = variant.sources(operands.heads(), operands.head_width);
+            match *bug {
+                Bug::AttentionScale(factor) => operands.scale *= factor,
+                Bug::AttentionMask(Mask::Window(size)) => operands.window = Some(size),
+                Bug::AttentionMask(Mask::TopLeft) => {
+                    for runs in &mut operands.visible {
+                        let second = runs[0].start + 1;
+                        *runs = [second - 1..second, second..second];
+                    }
+                }
+                // A sliding window is part of the causal mask.
+                Bug::AttentionMask(Mask::Acausal) => {
+                    (operands.causal, operands.window) = (false, None)
+                }
+                Bug::AttentionMask(Mask::Missing(span)) => missing = Some(span),
+                _ => {}
+            }
+        }
+        let mut result = match missing {
+            Some(span) => cache::attend_without(device, operands, span, prompts, batch)?,
+            None => device.attention(&operands)?,
+        };
+        for bug in bugs {
+            if let Bug::HeadOrder(variant) = bug {
+                let sources = variant.sources(shard.units.len(), sizes.d_kv);
                 result = device.select_columns(&result, &sources)?;
             }
         }
@@ -133,29 +156,6 @@ pub fn attend<D: Device>(
 pub fn kv_mapping(sizes: &Sizes, own: &Range<usize>) -> Vec<usize> {
     let group = cut(Key, sizes).group;
     Vec::from_iter(own.clone().map(|head| head / group - own.start / group))
-}
-
-/// Adds the keys and values of `source`'s tokens to the cache.
-fn store<D: Device>(
-    device: &D,
-    cache: &mut Cache<D>,
-    source: &Batch,
-    (k, v): (D::Tensor, D::Tensor),
-) -> Result<()> {
-    let (rows, positions) = (source.size(), source.positions());
-    match cache {
-        Some(held) => {
-            device.append(&mut held.0, &k)?;
-            device.append(&mut held.1, &v)?;
-        }
-        None if source.start.is_some() && positions > 1 => {
-            let order = (0..rows * positions).map(|i| Some(i % rows * positions + i / rows));
-            let order = Vec::from_iter(order);
-            *cache = Some((device.embed(&k, &order)?, device.embed(&v, &order)?));
-        }
-        None => *cache = Some((k, v)),
-    }
-    Ok(())
 }
 
 /// The query heads `own` of one rank, out of `all`.

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use ndarray::{Array2, Axis};
+use ndarray::{Array2, Axis, Slice};
 
 use crate::engine::batch::Batch;
 use crate::engine::device::Device;
-use crate::engine::fault::{At, Bug, KvMapping, Place, Split, wrong_shard_ranks};
+use crate::engine::fault::{At, Bug, KvMapping, Place, Split, source_of, wrong_shard_ranks};
 use crate::engine::rank::Rank;
 use crate::model::architecture::{self, PositionBias, Projection, Sublayer};
 use crate::model::shard::{self, share};
@@ -105,9 +105,11 @@ impl<D: Device> Linear<D> {
     fn load(rank: &mut Rank<D>, at: At, linear: &architecture::Linear) -> Result<Self> {
         let (sublayer, device) = (at.of(&rank.model.config), rank.device);
         let mut faults = rank.plan.at(Place::Weights(at)).iter();
-        let fault = faults.find(|fault| fault.bug.weights(sublayer).contains(&linear));
+        let fault = faults.find(|fault| {
+            fault.scope.has_rank(rank.index()) && fault.bug.weights(sublayer).contains(&linear)
+        });
         let bug = fault.map(|fault| fault.bug);
-        let part = |part, bug| read(rank, sublayer, linear, part, bug);
+        let part = |part, bug| read(rank, at, linear, part, bug);
         let weight = match bug {
             None => own_weight(rank, sublayer, linear)?,
             Some(_) => device.upload(&part(Part::Weight, bug)?)?,
@@ -116,8 +118,12 @@ impl<D: Device> Linear<D> {
             .then(|| device.upload(&part(Part::Bias, bug)?))
             .transpose()?;
         if let Some(fault) = fault.filter(|fault| !rank.effects.seen(fault)) {
-            let right = part(Part::Weight, None)?.mapv_into(|x| rank.settings.dtype.round(x));
-            rank.effects.note(fault, device.download(&weight)? != right);
+            let (changed, loaded) = match (fault.bug, &bias) {
+                (Bug::MissingBias(_), Some(bias)) => (Part::Bias, bias),
+                _ => (Part::Weight, &weight),
+            };
+            let right = part(changed, None)?.mapv_into(|x| rank.settings.dtype.round(x));
+            rank.effects.note(fault, device.download(loaded)? != right);
         }
         Ok(Self {
             description: linear.clone(),
@@ -206,19 +212,23 @@ enum Part {
 /// The rank's shard of a projection's weight or bias, as a loader with `bug` in it would cut it.
 fn read<D: Device>(
     rank: &Rank<D>,
-    sublayer: &Sublayer,
+    at: At,
     linear: &architecture::Linear,
     part: Part,
     bug: Option<Bug>,
 ) -> Result<Array2<f32>> {
     type Linear = architecture::Linear;
-    let (sizes, weights) = (&rank.model.config.sizes, &rank.model.weights);
+    let (config, weights) = (&rank.model.config, &rank.model.weights);
+    let (sizes, sublayer) = (&config.sizes, at.of(config));
     let (index, ranks, d_model) = (rank.index(), rank.ranks(), sizes.d_model);
     let plan = |linear: &Linear| shard::cut(linear.projection, sizes);
     let name = |linear: &Linear| match part {
         Part::Weight => Ok(linear.weight()),
         Part::Bias => (linear.bias()).with_context(|| format!("{} has no bias", linear.name)),
     };
+    if part == Part::Bias && matches!(bug, Some(Bug::MissingBias(_))) {
+        return Ok(Array2::zeros(read(rank, at, linear, part, None)?.dim()));
+    }
     if part == Part::Bias && plan(linear).is_row_parallel {
         return weights.read(&name(linear)?, 0..1, 0..d_model);
     }
@@ -287,6 +297,33 @@ fn read<D: Device>(
                 (first, end) = (first.saturating_sub(size), end.saturating_sub(size));
             }
             Ok(rows)
+        }
+        Some(Bug::QkPermutation(_)) => pick(&|i| {
+            let channel = i % unit;
+            own.start + i - channel + channel / 2 + channel % 2 * unit.div_ceil(2)
+        }),
+        Some(Bug::WrongWeight { from: other, .. }) if part == Part::Weight => {
+            let source = source_of(at, other, config).into_iter();
+            let mut alike = source.flat_map(Sublayer::linears);
+            let other = alike.find(|other| other.projection == linear.projection);
+            block(
+                other.context("the other block has no such weight")?,
+                own.clone(),
+                0..d_model,
+            )
+        }
+        Some(Bug::UnloadedWeights {
+            axis: along, span, ..
+        }) if part == Part::Weight => {
+            let (held, length) = match Axis(along) == axis {
+                true => (own.clone(), size(linear)),
+                false => (0..d_model, d_model),
+            };
+            let local = |index: usize| index.clamp(held.start, held.end) - held.start;
+            let (unloaded, mut values) = (span.indices(length), from(own.start)?);
+            let unloaded = Slice::from(local(unloaded.start)..local(unloaded.end));
+            values.slice_axis_mut(Axis(along), unloaded).fill(0.0);
+            Ok(values)
         }
         _ => from(own.start),
     }

@@ -2,6 +2,7 @@
 
 mod attention;
 pub mod buckets;
+mod cache;
 pub mod load;
 mod reduce;
 mod rotary;
@@ -10,13 +11,17 @@ mod stack;
 pub use attention::{Encoded, kv_mapping};
 pub use stack::Stack;
 
+use std::ops::Range;
+
 use anyhow::{Result, bail};
+use ndarray::{Array2, s};
 
 use super::batch::Batch;
 use super::device::{self, Device};
 use super::fault::{Bug, Channels, Place};
 use super::rank::Rank;
 use crate::model::architecture::{Activation, Projection};
+use crate::model::shard::share;
 use load::{Norm, Shard};
 
 /// Applies a norm and records its result. `place` is where its faults are, if it can have any.
@@ -27,30 +32,42 @@ fn norm<D: Device>(
     batch: &Batch,
     x: &D::Tensor,
 ) -> Result<D::Tensor> {
-    let (device, width, own) = (rank.device, norm.width, rank.share(norm.width));
+    let (device, width, ranks) = (rank.device, norm.width, rank.ranks());
+    let own = rank.share(width);
     let operation = |bugs: &[Bug]| {
-        let mut operands = device::Norm {
-            channels: 0..width,
-            divisor: width,
-            epsilon: norm.description.epsilon,
-            offset: norm.description.offset,
-        };
-        if let [
-            Bug::PartialNorm {
-                channels,
-                over_part,
-            },
-        ] = *bugs
-        {
-            operands.channels = match channels {
-                Channels::Rank => own.clone(),
-                Channels::Last(size) => width - size..width,
-            };
-            if over_part {
-                operands.divisor = operands.channels.len();
+        let (mut epsilon, mut covered, mut is_over_part) = (norm.description.epsilon, None, false);
+        for bug in bugs {
+            match *bug {
+                Bug::NormEpsilon(value) => epsilon = value,
+                Bug::PartialNorm {
+                    channels,
+                    over_part,
+                } => (covered, is_over_part) = (Some(channels), over_part),
+                _ => {}
             }
         }
-        device.norm(x, &norm.weight, &operands)
+        let by = |channels: Range<usize>| {
+            let operands = device::Norm {
+                divisor: if is_over_part { channels.len() } else { width },
+                channels,
+                epsilon,
+                offset: norm.description.offset,
+            };
+            device.norm(x, &norm.weight, &operands)
+        };
+        match covered {
+            None => by(0..width),
+            Some(Channels::Rank) => by(own.clone()),
+            Some(Channels::Last(size)) => by(width - size..width),
+            Some(Channels::Shards) => {
+                let mut joined = Array2::zeros((batch.ids.len(), width));
+                for shard in (0..ranks).map(|owner| share(width, ranks, owner)) {
+                    let (normed, columns) = (device.download(&by(shard.clone())?)?, s![.., shard]);
+                    joined.slice_mut(columns).assign(&normed.slice(columns));
+                }
+                device.upload(&joined)
+            }
+        }
     };
     let normed = match place {
         Some(place) => rank.compute(place, batch, operation)?,

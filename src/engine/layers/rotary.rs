@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use crate::engine::batch::{Batch, Prompts};
 use crate::engine::device::Rotation;
-use crate::engine::fault;
+use crate::engine::fault::{self, Bug};
 use crate::model::rope::{Rope, Scaling};
 use crate::support::dtype::Dtype;
 
 /// The rotary position of each token of `batch`: the unpadded tokens before it.
-pub fn positions(prompts: &Prompts, batch: &Batch, bug: Option<fault::Rope>) -> Vec<f32> {
+fn positions(prompts: &Prompts, batch: &Batch, bug: Option<fault::Rope>) -> Vec<f32> {
     let position = |prompt: &Range<usize>, column: usize| {
         let in_prompt = column.clamp(prompt.start, prompt.end) - prompt.start;
         let right = (in_prompt + column.saturating_sub(prompts.width)) as f32;
@@ -26,10 +26,25 @@ pub fn positions(prompts: &Prompts, batch: &Batch, bug: Option<fault::Rope>) -> 
     prompts.spans.iter().flat_map(of_row).collect()
 }
 
-/// The rotation of `batch`'s tokens at `positions`. An angle is an f32 product, as in other engines.
-pub fn rotation(rope: &Rope, head_width: usize, positions: &[f32], batch: &Batch) -> Rotation {
+/// The rotation of `batch`'s tokens, as `bugs` leave it. An angle is an f32 product, as in other
+/// engines.
+pub fn rotation(
+    rope: &Rope,
+    head_width: usize,
+    prompts: &Prompts,
+    batch: &Batch,
+    bugs: &[Bug],
+) -> Rotation {
+    let of_positions = bugs.iter().find_map(|bug| bug.rope());
+    let wrong = bugs.iter().find_map(|bug| match bug {
+        Bug::RopeFrequencies(variant) => Some(variant.apply(rope, head_width)),
+        _ => None,
+    });
+    let (rope, divisor) = wrong.as_ref().map_or((rope, 1.0), |(rope, by)| (rope, *by));
+    let positions = positions(prompts, batch, of_positions);
     let unpadded = positions.iter().zip(&batch.live).filter(|(_, live)| **live);
-    let frequencies = frequencies(rope, unpadded.fold(0.0, |most, (&at, _)| at.max(most)));
+    let mut frequencies = frequencies(rope, unpadded.fold(0.0, |most, (&at, _)| at.max(most)));
+    frequencies.iter_mut().for_each(|f| *f /= divisor as f32);
     let angles = positions
         .iter()
         .flat_map(|at| frequencies.iter().map(move |f| at * f));
@@ -41,7 +56,7 @@ pub fn rotation(rope: &Rope, head_width: usize, positions: &[f32], batch: &Batch
         head_width,
         pairs: frequencies.len(),
         turns: angles.map(turn).collect(),
-        interleaved: false,
+        interleaved: of_positions == Some(fault::Rope::Interleaved),
     }
 }
 

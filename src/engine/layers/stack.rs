@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::attention::{Cache, Context, Encoded, attend};
+use super::attention::{Context, Encoded, attend};
+use super::cache::Cache;
 use super::load::{self, Norm, Shard};
 use super::{feed_forward, norm, reduce};
 use crate::engine::batch::{Batch, Prompts};
@@ -76,6 +77,7 @@ impl<D: Device> Stack<D> {
             prompts: &self.prompts,
             encoded,
         };
+        let mut previous = None;
         for (index, (kept, cache)) in self.sublayers.iter_mut().enumerate() {
             let at = At { stack, index };
             let sublayer = at.of(config);
@@ -93,7 +95,7 @@ impl<D: Device> Stack<D> {
                 Core::Attention(own) => attend(rank, &shard, own, cache, &context, &normed)?,
                 Core::Activation(own) => feed_forward(rank, &shard, *own, batch, &normed)?,
             };
-            x = reduce::into_residual(rank, &shard, batch, &hidden, &x)?;
+            x = reduce::into_residual(rank, &shard, batch, &hidden, &x, &mut previous)?;
 
             *kept = self.keeps_weights.then_some(shard);
             // A whole sequence has no next step.

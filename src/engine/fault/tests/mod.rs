@@ -1,3 +1,7 @@
+mod attention;
+mod formulas;
+mod refusals;
+
 use std::collections::HashSet;
 
 use ndarray::{Axis, s};
@@ -6,10 +10,10 @@ use super::Fault;
 use super::bug::HeadOrder;
 use super::parse::CAUSES;
 use crate::engine::tests::{Recorded, assert_close, prompts, settings, tiny};
-use crate::engine::{Settings, check};
 use crate::model::Config;
 
 const ATTENTION: &str = "encoder.block.0.layer.0.SelfAttention";
+const CACHED: &str = "decoder.block.0.layer.0.SelfAttention";
 const FEED_FORWARD: &str = "encoder.block.0.layer.1.DenseReluDense";
 
 /// The columns of each line of a table.
@@ -92,7 +96,43 @@ fn each_fault_first_shows_at_its_checkpoint_and_ranks() {
         row-bias-repeated:variant=n-1 | -llama,bias=mlp | 3 | L.mlp.down_proj | 012
         partial-norm@model.layers.0.mlp | -llama | 2 | L.post_attention_layernorm | 01
         wrong-shard:weight=k_proj | -qwen2 | 2 | L.self_attn.k_proj | 1
-        output-scale | -qwen2 | 1 | lm_head | 0";
+        output-scale | -qwen2 | 1 | lm_head | 0
+        qk-permutation | -llama | 2 | L.self_attn.q_proj | 01
+        qk-permutation:weight=k,rank=1 | -qwen2 | 2 | L.self_attn.k_proj | 1
+        missing-bias:rank=0 | -qwen2 | 2 | L.self_attn.q_proj | 0
+        missing-bias:weight=wo | -llama,bias=true | 2 | L.mlp.down_proj | 01
+        wrong-weight | | 1 | A.q | 0
+        wrong-weight:weight=wo,from=0,rank=1 | | 2 | encoder.block.1.layer.1.DenseReluDense.wo.partial | 1
+        unloaded-weights | | 2 | A.q | 1
+        unloaded-weights:weight=v,axis=columns | | 2 | A.v | 01
+        unloaded-weights:weight=o,axis=columns,start=14,count=4 | | 3 | A.o.partial | 01
+        attention-scale | | 2 | A.o.input | 01
+        attention-scale:factor=0.5,rank=1,steps=cached | | 2 | D.o.input | 1
+        attention-mask | | 2 | D.o.input | 01
+        attention-mask:size=8,rank=0 | -mistral | 2 | L.self_attn.o_proj.input | 0
+        attention-mask:variant=top-left | | 1 | D.o.input | 0
+        attention-mask:variant=acausal | -llama | 1 | L.self_attn.o_proj.input | 0
+        attention-mask:variant=missing,start=0,count=18446744073709551615 | | 1 | D.o.input | 0
+        kv-cache | | 2 | D.o.input | 01
+        kv-cache:variant=nan,rank=1 | | 2 | D.o.input | 1
+        kv-cache:variant=row | -mistral | 2 | L.self_attn.o_proj.input | 01
+        kv-cache:variant=shifted | | 1 | D.o.input | 0
+        rope-frequencies | -llama | 2 | L.self_attn.o_proj.input | 01
+        rope-frequencies:variant=linear,rank=1 | -llama | 2 | L.self_attn.o_proj.input | 1
+        rope-frequencies:variant=share | -phi3,rope_scaling=longrope | 1 | L.self_attn.o_proj.input | 0
+        norm-epsilon:rank=1 | | 2 | encoder.block.0.layer.0.layer_norm | 1
+        partial-norm:variant=shards | | 5 | encoder.block.0.layer.0.layer_norm | 01234
+        stale-buffer | | 2 | F.wo | 01
+        stale-buffer:variant=term,rank=0 | -llama | 3 | L.mlp.down_proj | 012
+        head-order:variant=swapped | | 4 | A.o.input | 01
+        head-order:variant=shuffled,seed=7,rank=2 | | 3 | A.o.input | 2
+        mask-ignored:rank=1 | | 2 | A.o.input | 1
+        cache-position:rank=0 | | 2 | D.o.input | 0
+        bucket-direction:rank=1 | | 2 | D.o.input | 1
+        rope-position:rank=1 | -llama | 2 | L.self_attn.o_proj.input | 1
+        kv-head-mapping:rank=1 | -llama,kv_heads=3 | 2 | L.self_attn.o_proj.input | 1
+        partial-norm:variant=last,size=9,rank=0 | | 2 | encoder.block.0.layer.0.layer_norm | 0
+        output-scale:rank=1 | | 2 | lm_head | 1";
     let mut untested: HashSet<_> = CAUSES.iter().map(|(cause, _)| *cause).collect();
     // These change no value, and are tested through the binary.
     untested.retain(|cause| !["crash", "hang", "abort-at-exit"].contains(cause));
@@ -134,13 +174,17 @@ fn each_fault_first_shows_at_its_checkpoint_and_ranks() {
         let checkpoint = match checkpoint.split_once('.') {
             Some(("A", part)) => format!("{ATTENTION}.{part}"),
             Some(("F", part)) => format!("{FEED_FORWARD}.{part}"),
+            Some(("D", part)) => format!("{CACHED}.{part}"),
             Some(("L", part)) => format!("model.layers.0.{part}"),
             _ => checkpoint.into(),
         };
         assert_eq!(first, Some((checkpoint, ranks.into())), "{fault}");
         untested.remove(fault.parse::<Fault>().unwrap().cause);
     }
-    assert_eq!(untested, HashSet::from(["token-selection"]));
+    assert_eq!(
+        untested,
+        HashSet::from(["token-selection", "ranks-disagree"])
+    );
 }
 
 #[test]
@@ -256,6 +300,11 @@ fn heads_land_where_their_order_says() {
     assert_eq!(HeadOrder::Reversed.sources(3, 2), [4, 5, 2, 3, 0, 1]);
     assert_eq!(HeadOrder::Rotated.sources(3, 2), [4, 5, 0, 1, 2, 3]);
     assert_eq!(HeadOrder::Interleaved.sources(3, 2), [0, 2, 4, 1, 3, 5]);
+    assert_eq!(HeadOrder::Swapped(1, 2).sources(3, 2), [0, 1, 4, 5, 2, 3]);
+    assert_eq!(HeadOrder::Swapped(1, 2).sources(2, 1), [0, 1]);
+    let orders = (0..60).map(|seed| HeadOrder::Shuffled(seed).sources(3, 1));
+    let orders: HashSet<_> = orders.collect();
+    assert!(orders.len() == 5 && !orders.contains(&vec![0, 1, 2]));
 }
 
 #[test]
@@ -308,131 +357,8 @@ fn a_prefix_matches_whole_segments() {
 }
 
 #[test]
-fn bad_spellings_get_their_remedy() {
-    let table = "
-        missing-allreduce | did you mean missing-all-reduce?
-        head-order:varient=rotated | did you mean variant?
-        head-order:variant=rotate | did you mean rotated?
-        head-order:rank=-1 | whole number
-        head-order:rank=0,rank=1 | twice
-        head-order:rotated | not KEY=VALUE
-        head-order@ | dotted segments
-        head-order@a\u{1b}[2J | \\u{1b}
-        fused-split:rank=0 | takes no keys
-        partial-norm:size=8 | needs variant=last
-        incomplete-all-reduce:count=0 | 1 or more
-        rope-position:by=0 | other than 0
-        rope-position:variant=bf16,by=2 | needs variant=offset
-        overflow | --dtype f16";
-    for [text, expected] in rows(table) {
-        let error = text.parse::<Fault>().unwrap_err().to_string();
-        assert!(error.contains(expected), "{error}");
-    }
-}
-
-#[test]
-fn faults_that_cannot_take_effect_are_refused() {
-    // The faults, the model, ranks, prompts, new tokens, and part of the message.
-    let table = "
-        missing-all-reduce | | 1 | 2 | 4 | --tp 2 or more
-        dropped-rank:rank=2 | | 2 | 2 | 4 | no rank 2
-        mask-ignored | | 2 | 1 | 4 | no padding
-        position-bias-offset:variant=batch-rank0 | | 2 | 1 | 4 | two or more prompts
-        head-order | | 6 | 2 | 4 | one head
-        head-order:rank=3 | | 4 | 2 | 4 | one head
-        head-order@encoder.block.2 | | 2 | 2 | 4 | matches no checkpoint
-        cache-position@encoder | | 2 | 2 | 4 | such as decoder.block.0
-        cache-position | | 2 | 2 | 1 | --max-new-tokens 2 or more
-        bucket-direction | | 2 | 2 | 9 | --max-new-tokens 10 or more
-        uneven-split | | 2 | 2 | 4 | evenly
-        wrong-split-axis:weight=q | | 4 | 2 | 4 | do not divide the 6 heads
-        wrong-split-axis:variant=head-dim | | 3 | 2 | 4 | channels of a head
-        wrong-split-axis:weight=wi | | 2 | 2 | 4 | gated ones have wi_0
-        wrong-split-axis:variant=round-robin,weight=all@encoder.block.0.layer.1 | | 2 | 2 | 4 | is correct
-        wrong-shard:from=1 | | 2 | 2 | 4 | its own slice
-        wrong-shard:rank=0,from=3,weight=q | | 4 | 2 | 4 | run past
-        gate-up-swapped | ,ff=relu | 2 | 2 | 4 | no gate
-        output-scale:variant=missing | | 2 | 2 | 4 | not tied
-        partial-norm:variant=last | | 2 | 2 | 4 | size below 48
-        incomplete-all-reduce:above=672 | | 2 | 2 | 4 | have 672 elements
-        double-all-reduce averaged-all-reduce@decoder | | 2 | 2 | 4 | same step
-        head-order head-order:rank=1 | | 2 | 2 | 4 | same step
-        cache-position position-bias-offset@decoder | | 2 | 2 | 4 | cancel
-        wrong-split-axis:variant=round-robin,weight=wi wrong-split-axis:variant=round-robin,weight=wo | ,ff=relu | 2 | 2 | 4 | cancel
-        rope-position | | 2 | 2 | 4 | Llama-style
-        kv-head-mapping | | 2 | 2 | 4 | Llama-style
-        row-bias-repeated | | 2 | 2 | 4 | Llama-style
-        position-bias-offset | -llama | 2 | 2 | 4 | only a T5
-        bucket-direction | -llama | 2 | 2 | 4 | only a T5
-        kv-head-mapping | -llama | 2 | 2 | 4 | lower --tp
-        kv-head-mapping | -llama,kv_heads=6 | 2 | 2 | 4 | grouped heads
-        kv-head-mapping:variant=shard | -llama | 2 | 2 | 4 | try --tp 6
-        kv-head-mapping:variant=shard | -llama | 4 | 2 | 4 | try --tp 6
-        rope-position | -llama | 2 | 2 | 1 | --max-new-tokens 2 or more
-        rope-position:variant=bf16 | -llama | 2 | 2 | 251 | ends at 256
-        rope-position:variant=interleaved | -llama,d_kv=2 | 2 | 2 | 4 | one pair
-        rope-position cache-position | -llama | 2 | 2 | 4 | same step
-        rope-position@model.layers.2 | -llama | 2 | 2 | 4 | has 2 blocks
-        row-bias-repeated | -qwen2 | 2 | 2 | 4 | no bias
-        row-bias-repeated:variant=n-1 | -llama,bias=true | 2 | 2 | 4 | --tp 3 or more
-        wrong-shard:rank=1,weight=k | -llama | 6 | 2 | 4 | copies of one
-        wrong-split-axis:weight=v | -llama | 3 | 2 | 4 | the 2 key/value heads
-        output-scale:variant=missing | -qwen2 | 2 | 2 | 4 | no scale
-        output-scale:variant=missing | -mt5,tied=true | 2 | 2 | 4 | no scale
-        residual-before-reduce | -gemma2 | 2 | 2 | 4 | norms each sum
-        row-bias-repeated | -phi3 | 2 | 2 | 4 | no bias
-        position-bias-offset | -qwen3 | 2 | 2 | 4 | only a T5
-        rope-position | -umt5 | 2 | 2 | 4 | Llama-style
-        rope-position | -mistral,window=1 | 2 | 2 | 4 | sees only itself
-        mask-ignored | -mistral,window=1 | 2 | 2 | 4 | sees only itself
-        rope-position:variant=interleaved | -phi3,rotary_part=0.25 | 2 | 2 | 4 | one pair";
-    for [faults, overrides, tp, batch, new_tokens, expected] in rows(table) {
-        let settings = Settings {
-            max_new_tokens: new_tokens.parse().unwrap(),
-            ..settings(tp.parse().unwrap(), &Vec::from_iter(faults.split(' ')))
-        };
-        let result = check(
-            &tiny(overrides),
-            &settings,
-            &prompts()[..batch.parse().unwrap()],
-        );
-        let error = result.expect_err(faults).to_string();
-        assert!(error.contains(expected), "{error}");
-    }
-}
-
-#[test]
-fn faults_that_changed_nothing_are_refused_after_the_run() {
-    let mut model = tiny("");
-    model.config.eos_tokens = vec![record(2, &[]).trace.inputs.output_ids.unwrap()[[0, 0]] as u32];
-    // The first prompt ends at position 4, which is element 192.
-    for (fault, batch, expected) in [
-        ("cache-position", 1, "--ignore-eos"),
-        (
-            "incomplete-all-reduce:start=192,count=144",
-            2,
-            "only padding",
-        ),
-        (
-            "token-selection:variant=padding",
-            2,
-            "every logit is negative",
-        ),
-    ] {
-        let settings = Settings {
-            ignore_eos: false,
-            ..settings(2, &[fault])
-        };
-        let error = Recorded::new(&model, &settings, &prompts()[..batch])
-            .err()
-            .unwrap();
-        assert!(error.to_string().contains(expected), "{error}");
-    }
-}
-
-#[test]
 fn the_manual_has_every_cause() {
-    let manual = include_str!("../../../docs/faults.md");
+    let manual = include_str!("../../../../docs/faults.md");
     for (cause, _) in CAUSES {
         assert!(manual.contains(&format!("| `{cause}` |")), "{cause}");
     }
