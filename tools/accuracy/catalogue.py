@@ -1,15 +1,20 @@
 """The faults that difftest's own engine can inject, as docs/faults.md lists them."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from .config import Config
+from .config import Config, Llama
 from .mistakes import require
 
 UNCONFINED = r"^$"
+CACHED_STEPS = 6
+"""The fewest new tokens of a run whose fault is drawn among the cache's positions."""
+CONFINED = 1 / 3
+"""How often a fault that takes `steps`, or `rank`, is given it."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Setting:
     config: Config
     ranks: int
     rows: int
+    length: int
+    """Of the longest prompt."""
 
     def rank(self) -> int:
         return self.rng.randrange(self.ranks)
@@ -54,6 +61,71 @@ class Setting:
         width = self.config.d_model
         return {"size": 512 if width > 512 else width // self.rng.choice([2, 4])} | self.divisor()
 
+    def log_uniform(self, low: float, high: float) -> float:
+        return float(f"{low * (high / low) ** self.rng.random():.4g}")
+
+    def ratio(self, least: float, most: float) -> float:
+        """A factor that is between `least` and `most` times off, either way."""
+        return float(f"{self.log_uniform(least, most) ** self.rng.choice([1, -1]):.4g}")
+
+    def factor(self) -> dict[str, object]:
+        return {"factor": self.ratio(1.12, 12)}
+
+    def theta(self) -> dict[str, object]:
+        assert isinstance(self.config, Llama)
+        return {"theta": round(self.config.rope_theta * self.ratio(3, 100))}
+
+    def share(self) -> dict[str, object]:
+        pairs = self.config.d_kv // 2
+        require(pairs > 1)
+        # Half a pair more, so that no rounding takes one away.
+        return {"share": round((self.rng.randrange(1, pairs) + 0.5) / pairs, 4)}
+
+    def epsilon(self) -> dict[str, object]:
+        return {"value": self.log_uniform(0.05, 50)}
+
+    def cached_positions(self) -> int:
+        """As many as the cache holds at the last step of the shortest run."""
+        return (self.length if self.config.decoder_only else 1) + CACHED_STEPS - 1
+
+    def window(self) -> dict[str, object]:
+        return {"size": self.rng.randrange(1, self.cached_positions() - 1)}
+
+    def span(self, length: int) -> dict[str, object]:
+        count = round(self.log_uniform(1, math.ceil(length / 2)))
+        return {"start": self.rng.randint(0, length - count), "count": count}
+
+    def positions(self) -> dict[str, object]:
+        return self.span(self.cached_positions())
+
+    def two_heads(self) -> dict[str, object]:
+        heads = self.config.heads // self.ranks
+        require(heads > 1)
+        first, second = self.rng.sample(range(heads), 2)
+        return {"first": first, "second": second}
+
+    def seed(self) -> dict[str, object]:
+        return {"seed": self.rng.randrange(1000)}
+
+    def rotated_weight(self) -> dict[str, object]:
+        return {"weight": self.rng.choice(["qk", "qk", "q", "k"])}
+
+    def biased_weight(self) -> dict[str, object]:
+        name = self.rng.choice([*self.config.biased, "qkv", "all"])
+        is_column_parallel = name not in ("o_proj", "down_proj", "all")
+        return {"weight": name} | (self.rank_or_all() if is_column_parallel else {})
+
+    def other_block(self) -> dict[str, object]:
+        return self.weight() | {"from": self.rng.randrange(self.config.blocks)}
+
+    def unloaded(self) -> dict[str, object]:
+        config, sublayer = self.config, self.rng.choice(self.config.sublayers)
+        name = self.rng.choice([*sublayer.inward, sublayer.out])
+        shape = [config.outputs(sublayer, name), config.d_model]
+        rows, columns = shape[::-1] if name == sublayer.out else shape
+        axis, length = self.rng.choice([("rows", rows), ("columns", columns)])
+        return {"weight": name.rpartition(".")[2], "axis": axis} | self.span(length)
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -71,6 +143,10 @@ class Fault:
     """The only one that it applies to."""
     label: str = ""
     """What sets it apart, where no variant does."""
+    local: bool = False
+    """Whether `rank` can confine it, where `keys` does not see to that."""
+    any_steps: bool = False
+    """Whether it acts in the prefill and in cached steps, so that `steps` can confine it."""
 
     @property
     def kind(self) -> str:
@@ -81,6 +157,10 @@ class Fault:
         rng, config = setting.rng, setting.config
         require(self.needs(config))
         keys = ({"variant": self.variant} if self.variant else {}) | self.keys(setting)
+        if self.local and setting.ranks > 1 and rng.random() < CONFINED:
+            keys["rank"] = setting.rank()
+        if self.any_steps and rng.random() < CONFINED:
+            keys["steps"] = rng.choice(["prefill", "cached"])
         text = ",".join(f"{key}={value}" for key, value in keys.items())
         text = f"{self.cause}:{text}" if text else self.cause
         modules = [sublayer.module for sublayer in config.sublayers]
@@ -97,59 +177,102 @@ ATTENTIONS = r"(Attention|self_attn)$"
 FEED_FORWARDS = r"(Dense|mlp)$"
 SELF_ATTENTIONS = r"SelfAttention$"
 CACHED = r"^decoder.*SelfAttention$"
+DECODER_ATTENTIONS = rf"{CACHED}|self_attn$"
 
-_t5 = partial(Fault, family="t5")
-_llama = partial(Fault, family="llama")
+# By what a fault may be confined.
+_by_steps = partial(Fault, any_steps=True)
+_by_rank = partial(Fault, local=True, least_ranks=1)
+_by_both = partial(_by_rank, any_steps=True)
+_cached = partial(_by_rank, sites=DECODER_ATTENTIONS, least_steps=CACHED_STEPS)
+_bias = partial(_by_steps, "position-bias-offset", sites=SELF_ATTENTIONS, family="t5")
+_head_order = partial(_by_steps, "head-order", sites=ATTENTIONS, least_ranks=1)
+_frequencies = partial(_by_both, "rope-frequencies", sites=ATTENTIONS, family="llama")
+
+
+def _is_scaled(config: Config) -> bool:
+    return isinstance(config, Llama) and config.rope_scaling is not None
+
 
 CATALOGUE = (
-    _t5("position-bias-offset", "rank", SELF_ATTENTIONS),
-    _t5("position-bias-offset", "batch", SELF_ATTENTIONS, least_rows=2),
-    _t5("position-bias-offset", "batch-rank0", SELF_ATTENTIONS, least_rows=2),
+    _bias("rank", local=True),
+    _bias("batch", local=True, least_rows=2),
+    _bias("batch-rank0", least_rows=2),
     Fault("wrong-split-axis", "reshape", MODULES, Setting.weight),
     Fault("wrong-split-axis", "round-robin", MODULES, Setting.weight),
     Fault("wrong-split-axis", "head-dim", ATTENTIONS, lambda s: s.weight(feed_forward=False)),
     Fault("wrong-shard", "", MODULES, Setting.shards),
     Fault("fused-split", "", r"(SelfAttention|Dense|self_attn|mlp)$"),
     Fault("uneven-split", "", MODULES),
-    Fault("head-order", "reversed", ATTENTIONS, Setting.rank_or_all, least_ranks=1),
-    Fault("head-order", "rotated", ATTENTIONS, Setting.rank_or_all, least_ranks=1),
-    Fault("head-order", "interleaved", ATTENTIONS, Setting.rank_or_all, least_ranks=1),
-    Fault("gate-up-swapped", "", FEED_FORWARDS, Setting.rank_or_all, 1, needs=lambda c: c.gated),
-    Fault("missing-all-reduce", "", MODULES, Setting.rank_or_all),
-    Fault("double-all-reduce", "", MODULES),
-    Fault("averaged-all-reduce", "", MODULES),
-    Fault("dropped-rank", "", MODULES, lambda s: {"rank": s.rank()}),
-    Fault("incomplete-all-reduce", "", MODULES, Setting.gap),
+    _head_order("reversed", keys=Setting.rank_or_all),
+    _head_order("rotated", keys=Setting.rank_or_all),
+    _head_order("interleaved", keys=Setting.rank_or_all),
+    _by_steps(
+        "gate-up-swapped", "", FEED_FORWARDS, Setting.rank_or_all, 1, needs=lambda c: c.gated
+    ),
+    _by_steps("missing-all-reduce", "", MODULES, Setting.rank_or_all),
+    _by_steps("double-all-reduce", "", MODULES),
+    _by_steps("averaged-all-reduce", "", MODULES),
+    _by_steps("dropped-rank", "", MODULES, lambda s: {"rank": s.rank()}),
+    _by_steps("incomplete-all-reduce", "", MODULES, Setting.gap),
     Fault(
         "incomplete-all-reduce",
         sites=f"^(encoder|model).*{MODULES}",
         keys=lambda s: {"above": s.rows * s.config.d_model},
         label="above a size",
     ),
-    Fault("residual-before-reduce", "", MODULES),
-    Fault("vocab-mask", "first-row", "embed_tokens"),
-    Fault("vocab-mask", "clamp", "embed_tokens"),
-    _t5("cache-position", "", CACHED, least_ranks=1),
-    _t5("bucket-direction", "", CACHED, least_ranks=1, least_steps=14),
-    Fault(
-        "mask-ignored", "", r"^encoder.*Attention$|EncDec|self_attn$", least_ranks=1, least_rows=2
-    ),
-    _t5("output-scale", "missing", UNCONFINED, least_ranks=1, needs=lambda c: c.tied),
-    _t5("output-scale", "inverted", UNCONFINED, least_ranks=1, needs=lambda c: c.tied),
-    _t5("output-scale", "applied", UNCONFINED, least_ranks=1, needs=lambda c: not c.tied),
-    _llama("output-scale", "applied", UNCONFINED, least_ranks=1),
-    Fault("partial-norm", "rank", "norm$", Setting.divisor),
-    Fault("partial-norm", "last", "norm$", Setting.last_channels, least_ranks=1),
-    Fault("token-selection", "offset", UNCONFINED),
-    Fault("token-selection", "padding", UNCONFINED, least_ranks=1),
-    _llama("kv-head-mapping", "modulo", ATTENTIONS, least_ranks=1),
-    _llama("kv-head-mapping", "shard", ATTENTIONS),
-    _llama("rope-position", "offset", ATTENTIONS, Setting.offset, least_ranks=1),
-    _llama("rope-position", "restart", ATTENTIONS, least_ranks=1),
+    _by_steps("residual-before-reduce", "", MODULES),
+    _by_both("vocab-mask", "first-row", "embed_tokens", least_ranks=2),
+    _by_both("vocab-mask", "clamp", "embed_tokens", least_ranks=2),
+    _by_rank("cache-position", "", CACHED, family="t5"),
+    _by_rank("bucket-direction", "", CACHED, family="t5", least_steps=14),
+    _by_both("mask-ignored", "", r"^encoder.*Attention$|EncDec|self_attn$", least_rows=2),
+    _by_both("output-scale", "missing", family="t5", needs=lambda c: c.tied),
+    _by_both("output-scale", "inverted", family="t5", needs=lambda c: c.tied),
+    _by_both("output-scale", "applied", family="t5", needs=lambda c: not c.tied),
+    _by_both("output-scale", "applied", family="llama"),
+    _by_both("partial-norm", "rank", "norm$", Setting.divisor, least_ranks=2),
+    _by_both("partial-norm", "last", "norm$", Setting.last_channels),
+    _by_steps("token-selection", "offset"),
+    _by_steps("token-selection", "padding", least_ranks=1),
+    _by_both("kv-head-mapping", "modulo", ATTENTIONS, family="llama"),
+    Fault("kv-head-mapping", "shard", ATTENTIONS, family="llama"),
+    _by_rank("rope-position", "offset", ATTENTIONS, Setting.offset, family="llama"),
+    _by_rank("rope-position", "restart", ATTENTIONS, family="llama"),
     # bf16 holds every whole number up to 256.
-    _llama("rope-position", "bf16", ATTENTIONS, least_ranks=1, least_length=260),
-    _llama("rope-position", "interleaved", ATTENTIONS, least_ranks=1),
-    _llama("row-bias-repeated", "n", MODULES),
-    _llama("row-bias-repeated", "n-1", MODULES, least_ranks=3),
+    _by_both("rope-position", "bf16", ATTENTIONS, family="llama", least_length=260),
+    _by_both("rope-position", "interleaved", ATTENTIONS, family="llama"),
+    _by_steps("row-bias-repeated", "n", MODULES, family="llama"),
+    _by_steps("row-bias-repeated", "n-1", MODULES, family="llama", least_ranks=3),
+    _by_both("attention-scale", "", ATTENTIONS, Setting.factor),
+    _cached("attention-mask", "window", keys=Setting.window, any_steps=True),
+    _cached("attention-mask", "top-left"),
+    _by_rank("attention-mask", "acausal", ATTENTIONS, family="llama"),
+    _cached("attention-mask", "missing", keys=Setting.positions),
+    _cached("kv-cache", "zeros", keys=Setting.positions),
+    _cached("kv-cache", "nan", keys=Setting.positions),
+    _cached("kv-cache", "row", keys=Setting.positions, least_rows=2),
+    _cached("kv-cache", "shifted"),
+    _frequencies("theta", keys=Setting.theta),
+    _frequencies("linear", keys=Setting.factor),
+    _frequencies("unscaled", needs=_is_scaled),
+    _frequencies("share", keys=Setting.share),
+    _by_rank("qk-permutation", "", ATTENTIONS, Setting.rotated_weight, family="llama"),
+    Fault(
+        "missing-bias",
+        "",
+        MODULES,
+        Setting.biased_weight,
+        1,
+        needs=lambda c: bool(c.biased),
+        family="llama",
+    ),
+    _by_both("norm-epsilon", "", "norm$", Setting.epsilon),
+    _by_rank("wrong-weight", "", MODULES, Setting.other_block, needs=lambda c: c.blocks > 1),
+    Fault("unloaded-weights", "", MODULES, Setting.unloaded, least_ranks=1),
+    _by_steps("stale-buffer", "held", MODULES, Setting.gap),
+    _by_steps("stale-buffer", "term", MODULES, lambda s: {"rank": s.rank()}),
+    _head_order("swapped", keys=Setting.two_heads, local=True),
+    _head_order("shuffled", keys=Setting.seed, local=True),
+    _by_steps("partial-norm", "shards", "norm$"),
 )
 TIMED = ("position-bias-offset", "head-order", "missing-all-reduce")

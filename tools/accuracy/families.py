@@ -68,8 +68,8 @@ FAMILIES = {
         subtle=Rounds(30, real_every=30),
         mutations=Rounds(3, real_every=3, real_stride=6),
         layouts=Rounds(20, real_every=20, real_stride=3),
-        # SmolLM2 has no biases, some logit above zero, and no factor common to its 9 heads and
-        # their 64 channels. Diagnosing a long prompt on it is too dear.
+        # SmolLM2 has no biases, no rope_scaling, some logit above zero, and no factor common to
+        # its 9 heads and their 64 channels. Diagnosing a long prompt on it is too dear.
         seeded_only=(
             "column bias dropped",
             "row-bias-repeated, n",
@@ -77,6 +77,8 @@ FAMILIES = {
             "token-selection, padding",
             "wrong-split-axis, head-dim",
             "rope-position, bf16",
+            "rope-frequencies, unscaled",
+            "missing-bias",
         ),
     ),
 }

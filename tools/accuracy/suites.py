@@ -353,7 +353,7 @@ def catalogue(faults: list[Fault], draw: Draw) -> Trial:
     rng, fault, model = draw.rng, faults[draw.index % len(faults)], draw.model()
     ranks = draw.world_size(model, fault.least_ranks)
     rows, length = draw.short_shape(fault.least_rows, fault.least_length)
-    inject = fault.draw(Setting(rng, model.config, ranks, rows))
+    inject = fault.draw(Setting(rng, model.config, ranks, rows, length))
     batch = draw_batch(rng, model, rows, length, fault.least_steps + rng.randint(0, 3))
     precision = draw.weighted({"bf16": 8, "f32": 1, "f16": int(not model.real)})
     options = _engine_options(batch, ranks, precision, ignore_eos=True)

@@ -1,3 +1,5 @@
+import contextlib
+import re
 from pathlib import Path
 from random import Random
 
@@ -6,9 +8,11 @@ import torch
 
 from accuracy import hooked
 from accuracy.binary import Difftest
+from accuracy.catalogue import CATALOGUE, Setting
 from accuracy.config import GROUPED
 from accuracy.forward import simulate
 from accuracy.layouts import PLAIN
+from accuracy.mistakes import InapplicableError
 from accuracy.mutations import MUTATIONS
 from accuracy.prompts import draw_batch
 from accuracy.styles import Style, draw_style
@@ -123,6 +127,23 @@ def test_a_bug_first_shows_where_its_truth_says(zoo, tmp_path, family, suite, in
     (view,) = trial.views
     assert first_change(trial.trace, twin, view.names) == view.truth.checkpoint
     assert view.truth.ranks
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_catalogued_fault_is_drawn_in_the_words_of_the_manual(zoo, family):
+    manual = (Path(__file__).parents[3] / "docs/faults.md").read_text()
+    configs = [zoo.seeded(family, 0, number).config for number in range(8)]
+    for fault in (fault for fault in CATALOGUE if fault.family in (None, family)):
+        rng, drawn = Random(0), []
+        for config in configs * 25:
+            with contextlib.suppress(InapplicableError):
+                drawn.append(fault.draw(Setting(rng, config, ranks=2, rows=2, length=8)))
+        assert drawn, fault.kind
+        assert f"| `{fault.cause}` |" in manual
+        for key in {key for text in drawn for key in re.findall(r"(\w+)=", text)}:
+            assert re.search(f"`{key}[`=]", manual), key
+        assert any("steps=" in text for text in drawn) == fault.any_steps
+        assert not fault.local or {"rank=" in text for text in drawn} == {False, True}
 
 
 def test_a_run_follows_from_its_name_and_survives_the_disk(zoo, tmp_path):
