@@ -1,15 +1,20 @@
 //! Gives each finding its cause, or else a description.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, Bugs, UnevenSplit, setting};
-use super::catalogue::catalogue;
-use super::patterns::{self, Region};
+use super::bugs::{Bug, Bugs, Description, UnevenSplit, setting};
+use super::catalogue::{catalogue, seeds};
+use super::clues::Clues;
+use super::confinement::Confinement;
+use super::describe::describe;
+use super::hypothesis::Hypothesis;
 use super::search::{self, BUDGET, Fit, Outcome};
-use super::{experts, lookalikes, overflow, overview, scopes, selection, unreduced};
+use super::{
+    experts, fit, not_finite, overflow, overview, scopes, selection, unreduced, weighed, when,
+};
 use crate::judge::{self, Assessment, Comparator, Options, ReplayContext, Suspect, Test};
 use crate::model::Model;
 use crate::outcome::{Evidence, Explanation, Finding, Report, Status};
@@ -20,6 +25,8 @@ use crate::trace::Trace;
 
 /// Unexplained findings for which the rest of the trace and the model is searched.
 const THOROUGH_FINDINGS: usize = 3;
+/// After this many fits have failed at one kind of checkpoint, no more are tried there.
+const FAILED_FITS: usize = 2;
 
 /// Judges a trace and explains what is wrong with it. `progress` is told how many operations are
 /// done, of how many.
@@ -47,6 +54,9 @@ pub fn examine(
     if let Some((overview, first)) = overview.zip(report.findings.first_mut()) {
         first.evidence.insert(0, overview.into());
     }
+    if let Some((closeup, first)) = report.closeup.as_mut().zip(report.findings.first_mut()) {
+        closeup.keys = first.keys.take();
+    }
     Ok(report)
 }
 
@@ -59,6 +69,9 @@ pub fn explainer() -> Box<judge::Explain<'static>> {
         known: Vec::new(),
         named: HashSet::new(),
         budget: 2.0 * BUDGET,
+        budget_of_fits: 2.0 * BUDGET,
+        failed_fits: HashMap::new(),
+        is_first: true,
         unexplained: 0,
         has_other_bug: false,
     };
@@ -67,11 +80,15 @@ pub fn explainer() -> Box<judge::Explain<'static>> {
 
 struct Diagnosis {
     /// Bugs that explained earlier findings. They are tried first: most are in every block.
-    known: Vec<Arc<dyn Bug>>,
+    known: Vec<(Arc<dyn Bug>, Confinement)>,
     /// The sections in which a bug was named, each with its cause.
     named: HashSet<(usize, &'static str)>,
     /// What is left for this run.
     budget: f64,
+    budget_of_fits: f64,
+    /// By the checkpoint's operation.
+    failed_fits: HashMap<String, usize>,
+    is_first: bool,
     unexplained: usize,
     /// Some finding so far is no overflow.
     has_other_bug: bool,
@@ -86,6 +103,8 @@ impl Diagnosis {
     ) -> Result<()> {
         match suspect {
             Suspect::Values(assessment) => {
+                let clues = Clues::new(context, assessment);
+                finding.when = Some(when::when(&clues));
                 finding.extent.experts = experts::suspects(context, assessment)?.named;
                 // With no communication on the stretch, a rank's wrong value is its own doing.
                 let communicates = |&id: &NodeId| {
@@ -100,9 +119,14 @@ impl Diagnosis {
                     .wrong()
                     .all(|comparison| comparison.test != Test::Finite)
                 {
-                    self.explain_values(context, assessment, finding)?;
-                } else if let Some(explanation) = overflow::explain(context, assessment)? {
-                    if self.has_other_bug {
+                    self.explain_values(&clues, finding)?;
+                } else if let Some((cause, explanation)) =
+                    match overflow::explain(context, assessment)? {
+                        Some(explanation) => Some((overflow::CAUSE, explanation)),
+                        None => not_finite::explain(&clues)?,
+                    }
+                {
+                    if self.has_other_bug && cause == overflow::CAUSE {
                         // Then the format may be wide enough, and the advice would mislead.
                         finding.blamed_ranks.clear();
                         finding.evidence.push(Evidence::Remark(format!(
@@ -111,7 +135,7 @@ impl Diagnosis {
                         )));
                     } else {
                         (finding.cause, finding.explanation) =
-                            (overflow::CAUSE.to_owned(), Some(explanation));
+                            (cause.to_owned(), Some(explanation));
                         finding.blamed_ranks.clone_from(&finding.ranks);
                     }
                 }
@@ -129,13 +153,11 @@ impl Diagnosis {
                 if let Some(assessment) = assessment
                     .filter(|assessment| is_floored && assessment.status() == Some(Status::Ok))
                 {
-                    name(
-                        finding,
-                        &UnevenSplit,
-                        &context.step(id),
-                        context.name(id).to_owned(),
-                        assessment.error_over_noise(),
-                    );
+                    let (step, site) = (context.step(id), context.name(id).to_owned());
+                    UnevenSplit.cause().clone_into(&mut finding.cause);
+                    let (description, after) =
+                        (UnevenSplit.describe(&step), assessment.error_over_noise());
+                    name(finding, description, &step, site, after);
                 }
             }
             Suspect::Tokens(tokens) => {
@@ -145,6 +167,7 @@ impl Diagnosis {
                 }
             }
         }
+        self.is_first = false;
         self.has_other_bug |= finding.cause != overflow::CAUSE;
         Ok(())
     }
@@ -154,6 +177,32 @@ impl Diagnosis {
         self.search_among(context, assessment, &catalogue(context, assessment)?)
     }
 
+    /// A bug at each likely set of places, with how unlikely that is.
+    fn placed(
+        &self,
+        context: &ReplayContext,
+        assessment: &Assessment,
+        bug: &Arc<dyn Bug>,
+    ) -> Vec<(usize, Hypothesis)> {
+        let wider = bug
+            .reads_residual()
+            .then(|| scopes::with_residuals(context, assessment));
+        let nodes = wider.as_ref().unwrap_or(&assessment.stretch.nodes);
+        let mut hypotheses = scopes::hypotheses(context, nodes, bug);
+        hypotheses.retain(|(_, hypothesis)| {
+            let section = |id: &NodeId| context.graph.nodes[*id].section;
+            let mut sublayers = hypothesis.sites.chunk_by(|a, b| section(a) == section(b));
+            // What a bug does to a node that is recorded in part gives way to the trace's values.
+            let counts = |&&id: &&NodeId| id == assessment.id || !context.is_recorded(id);
+            sublayers.all(|sites| {
+                let first = sites.iter().find(counts).unwrap_or(&sites[0]);
+                !bug.is_sequel(&context.step(*first))
+                    || self.named.contains(&(section(first), bug.cause()))
+            })
+        });
+        hypotheses
+    }
+
     /// Tries these bugs, and those that explained earlier findings.
     fn search_among(
         &mut self,
@@ -161,38 +210,13 @@ impl Diagnosis {
         assessment: &Assessment,
         catalogue: &Bugs,
     ) -> Result<Outcome> {
-        let (stretch, wider) = (
-            &assessment.stretch.nodes,
-            scopes::with_residuals(context, assessment),
-        );
-        let placed = |bug: &Arc<dyn Bug>| {
-            let nodes = if bug.reads_residual() {
-                &wider
-            } else {
-                stretch
-            };
-            let mut hypotheses = scopes::hypotheses(context, nodes, bug);
-            hypotheses.retain(|(_, hypothesis)| {
-                let section = |id: &NodeId| context.graph.nodes[*id].section;
-                let mut sublayers = hypothesis.sites.chunk_by(|a, b| section(a) == section(b));
-                // What a bug does to a node that is recorded in part gives way to the trace's values.
-                let counts = |&&id: &&NodeId| id == assessment.id || !context.is_recorded(id);
-                sublayers.all(|sites| {
-                    let first = sites.iter().find(counts).unwrap_or(&sites[0]);
-                    !bug.is_sequel(&context.step(*first))
-                        || self.named.contains(&(section(first), bug.cause()))
-                })
-            });
-            hypotheses
-        };
-        let known = self
-            .known
-            .iter()
-            .flat_map(placed)
-            .map(|(_, hypothesis)| (0, hypothesis));
+        let known = self.known.iter().flat_map(|(bug, confinement)| {
+            let placed = self.placed(context, assessment, bug).into_iter();
+            placed.map(|(_, hypothesis)| (0, hypothesis.confined(confinement.clone())))
+        });
         let others = catalogue
             .iter()
-            .flat_map(placed)
+            .flat_map(|bug| self.placed(context, assessment, bug))
             .map(|(rarity, hypothesis)| (1 + rarity, hypothesis));
         // Even when the run's budget is spent, each finding gets its likeliest hypotheses.
         let outcome = search::search(
@@ -206,12 +230,33 @@ impl Diagnosis {
         Ok(outcome)
     }
 
-    fn explain_values(
-        &mut self,
-        context: &ReplayContext,
-        assessment: &Assessment,
-        finding: &mut Finding,
-    ) -> Result<()> {
+    /// Fits the bugs that have free parts, and confines those that were tried, to complete `outcome`.
+    fn fit(&mut self, clues: &Clues, outcome: &mut Outcome) -> Result<()> {
+        let (context, assessment) = (clues.context, clues.assessment);
+        let operation = context.graph.operation(assessment.id);
+        if self.failed_fits.get(&operation) >= Some(&FAILED_FITS) || self.budget_of_fits <= 0.0 {
+            outcome.untried += 1;
+            return Ok(());
+        }
+        let bugs = seeds(clues)?;
+        let mut seeds = Vec::from_iter(
+            bugs.iter()
+                .flat_map(|bug| self.placed(context, assessment, bug)),
+        );
+        seeds.sort_by_key(|(rarity, _)| *rarity);
+        let seeds = seeds.into_iter().map(|(_, seed)| seed).collect();
+        let leads = std::mem::take(&mut outcome.leads);
+        let fitted = fit::fit(clues, leads, seeds, self.budget_of_fits.min(BUDGET))?;
+        self.budget_of_fits -= fitted.spent;
+        *self.failed_fits.entry(operation).or_default() += usize::from(fitted.fits.is_empty());
+        outcome.tried += fitted.tried;
+        outcome.untried += fitted.untried;
+        outcome.fits = fitted.fits;
+        Ok(())
+    }
+
+    fn explain_values(&mut self, clues: &Clues, finding: &mut Finding) -> Result<()> {
+        let (context, assessment) = (clues.context, clues.assessment);
         // Any change that saturates gives a tensor of one value, so that proves none of them.
         let mut values = assessment
             .comparisons
@@ -238,6 +283,9 @@ impl Diagnosis {
             }
         }
         let context = redealt.as_ref().unwrap_or(context);
+        if outcome.fits.is_empty() {
+            self.fit(clues, &mut outcome)?;
+        }
         // A cause of its own says more, and each setting means building the model anew.
         if outcome.fits.is_empty() && self.unexplained < THOROUGH_FINDINGS {
             let settings = setting::all(context, assessment)?;
@@ -255,15 +303,12 @@ impl Diagnosis {
                 .fits
                 .retain(|fit| fit.hypothesis.bug.cause() != unreduced::CAUSE);
         }
-        for fit in &outcome.fits {
-            if !self
-                .known
-                .iter()
-                .any(|known| Arc::ptr_eq(known, &fit.hypothesis.bug))
-            {
-                self.known.insert(0, Arc::clone(&fit.hypothesis.bug));
-                self.known.truncate(4);
-            }
+        for Fit { hypothesis, .. } in &outcome.fits {
+            self.known
+                .retain(|(known, _)| !Arc::ptr_eq(known, &hypothesis.bug));
+            let known = (Arc::clone(&hypothesis.bug), hypothesis.confinement.clone());
+            self.known.insert(0, known);
+            self.known.truncate(4);
         }
         if !outcome.fits.is_empty() && outcome.untried > 0 {
             finding.evidence.push(Evidence::Remark(format!(
@@ -274,17 +319,14 @@ impl Diagnosis {
         match &outcome.fits[..] {
             [] => {
                 self.unexplained += 1;
-                describe(
-                    context,
-                    assessment,
-                    finding,
-                    self.unexplained <= THOROUGH_FINDINGS,
-                )?;
-                if outcome.untried > 0 {
+                if outcome.untried == 0 {
+                    let is_thorough = self.unexplained <= THOROUGH_FINDINGS;
+                    describe(context, assessment, finding, is_thorough)?;
+                    self.show_keys(clues, None, finding)?;
+                } else {
                     finding.evidence.push(Evidence::Remark(format!(
-                        "No known bug fits, of {} tried; {} more were too costly on so long a stretch. Record more checkpoints on it.",
+                        "No known bug fits, of {} tried, and others were too costly to try. Record more checkpoints before this one, or a shorter prompt.",
                         count(outcome.tried, "placement"),
-                        outcome.untried
                     )));
                 }
             }
@@ -301,23 +343,48 @@ impl Diagnosis {
                     .map(|&id| context.graph.nodes[id].section);
                 self.named
                     .extend(sections.map(|section| (section, hypothesis.bug.cause())));
+                let (step, site) = (context.step(hypothesis.sites[0]), hypothesis.site(context));
+                hypothesis.bug.cause().clone_into(&mut finding.cause);
+                finding.evidence.extend(hypothesis.bug.evidence(&step));
                 name(
                     finding,
-                    &*hypothesis.bug,
-                    &context.step(hypothesis.sites[0]),
-                    hypothesis.site(context),
+                    hypothesis.describe(context),
+                    &step,
+                    site,
                     Some(*error_over_noise),
                 );
+                if redealt.is_none() {
+                    self.show_keys(clues, Some(hypothesis), finding)?;
+                }
             }
             fits => leave_open(context, assessment, fits, finding)?,
         }
         Ok(())
     }
+
+    fn show_keys(
+        &self,
+        clues: &Clues,
+        hypothesis: Option<&Hypothesis>,
+        finding: &mut Finding,
+    ) -> Result<()> {
+        if self.is_first
+            && let Some((sentence, picture)) = weighed::weighed(clues, hypothesis)?
+        {
+            finding.evidence.push(sentence.into());
+            finding.keys = Some(picture);
+        }
+        Ok(())
+    }
 }
 
-fn name(finding: &mut Finding, bug: &dyn Bug, step: &Step, site: String, after: Option<f64>) {
-    let description = bug.describe(step);
-    bug.cause().clone_into(&mut finding.cause);
+fn name(
+    finding: &mut Finding,
+    description: Description,
+    step: &Step,
+    site: String,
+    after: Option<f64>,
+) {
     finding.blamed_ranks = description
         .blamed_ranks
         .iter()
@@ -345,11 +412,11 @@ fn leave_open(
         ..
     } in fits
     {
-        let (cause, description) = (
-            hypothesis.bug.cause(),
-            hypothesis.bug.describe(&context.step(hypothesis.sites[0])),
-        );
+        let (cause, description) = (hypothesis.bug.cause(), hypothesis.describe(context));
         finding.candidates.push(cause.to_owned());
+        finding
+            .evidence
+            .extend(hypothesis.bug.evidence(&context.step(hypothesis.sites[0])));
         finding.evidence.push(Evidence::Candidate {
             cause: cause.to_owned(),
             site: hypothesis.site(context),
@@ -371,49 +438,5 @@ fn leave_open(
         Some(id) => Evidence::TellsApart { checkpoint: context.name(id).to_owned() },
         None => "They compute nearly the same here. To tell them apart, run with another rank count and a longer, padded batch.".into(),
     });
-    Ok(())
-}
-
-/// Says what the data shows of a bug with no name.
-fn describe(
-    context: &ReplayContext,
-    assessment: &Assessment,
-    finding: &mut Finding,
-    is_thorough: bool,
-) -> Result<()> {
-    let Some(comparison) = assessment.worst() else {
-        return Ok(());
-    };
-    // Ids are no quantities, and have no patterns.
-    if comparison.test == Test::Choice {
-        return Ok(());
-    }
-    let (id, region) = (assessment.id, Region::new(comparison));
-    let mut relation = region.simple_relation();
-    if let Some((text, blamed)) = region
-        .combination(context, id)?
-        .filter(|(_, blamed)| relation.is_none() || !blamed.is_empty())
-    {
-        (relation, finding.blamed_ranks) = (Some(text), blamed);
-    }
-    let mut relation = relation.map(Evidence::Remark);
-    if is_thorough && relation.is_none() {
-        relation = lookalikes::other_tensor(context, id, &region)?
-            .or_else(|| lookalikes::other_row(context, id, &region).map(Evidence::Remark));
-    }
-    if is_thorough && relation.is_none() {
-        relation = lookalikes::other_weights(context, assessment)?;
-    }
-    if is_thorough && relation.is_none() {
-        relation = lookalikes::other_frequencies(context, assessment)?;
-    }
-    finding.evidence.extend(
-        relation.or_else(|| {
-            patterns::lost_precision(context, assessment, &region).map(Evidence::Remark)
-        }),
-    );
-    finding
-        .evidence
-        .extend(patterns::stretch_of_buffer(context, assessment, comparison).map(Evidence::Remark));
     Ok(())
 }

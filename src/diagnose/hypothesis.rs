@@ -5,11 +5,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use ndarray::Zip;
 
-use super::bugs::Bug;
+use super::bugs::{Bug, Description};
+use super::confinement::Confinement;
 use crate::judge::{Assessment, Comparator, ReplayContext, Test, in_order_of, relative_size};
 use crate::outcome::Status;
-use crate::reference::NodeId;
-use crate::replay::{Call, OpOverride, Replay, ReplayVariant, Step, Value};
+use crate::reference::{Graph, NodeId};
+use crate::replay::{Call, OpOverride, Recorded, Replay, ReplayVariant, Step, Value};
 
 /// Where a bug changes the tensor, it must leave at most this share of the error.
 const LEFT_OVER: f64 = 1.0 / 3.0;
@@ -27,6 +28,7 @@ pub struct Hypothesis {
     pub bug: Arc<dyn Bug>,
     /// In order, and never empty.
     pub sites: Vec<NodeId>,
+    pub confinement: Confinement,
 }
 
 impl OpOverride for Hypothesis {
@@ -34,18 +36,42 @@ impl OpOverride for Hypothesis {
         self.sites.binary_search(&id).is_ok()
     }
 
-    fn reads_residual(&self) -> bool {
-        self.bug.reads_residual()
+    fn extra_input(&self, graph: &Graph, id: NodeId) -> Option<NodeId> {
+        self.bug.extra_input(graph, id)
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        self.bug.run(step, calls)
+        self.confinement.run(&*self.bug, step, calls)
     }
 }
 
 impl Hypothesis {
     pub fn new(bug: Arc<dyn Bug>, sites: Vec<NodeId>) -> Self {
-        Self { bug, sites }
+        let confinement = Confinement::default();
+        Self {
+            bug,
+            sites,
+            confinement,
+        }
+    }
+
+    pub fn with(&self, bug: Arc<dyn Bug>) -> Self {
+        Self {
+            bug,
+            ..self.clone()
+        }
+    }
+
+    pub fn confined(&self, confinement: Confinement) -> Self {
+        Self {
+            confinement,
+            ..self.clone()
+        }
+    }
+
+    pub fn describe(&self, context: &ReplayContext) -> Description {
+        let step = context.step(self.sites[0]);
+        self.confinement.qualify(&step, self.bug.describe(&step))
     }
 
     /// Judges the checkpoint again with the bug in the reference, and gives the error over noise

@@ -5,12 +5,18 @@
 
 mod bugs;
 mod catalogue;
+mod clues;
+mod confinement;
+mod describe;
 mod experts;
 mod explain;
+mod fit;
 mod hypothesis;
 mod lookalikes;
+mod not_finite;
 mod overflow;
 mod overview;
+mod passes;
 mod patterns;
 mod scopes;
 mod search;
@@ -18,6 +24,8 @@ mod selection;
 #[cfg(test)]
 mod tests;
 mod unreduced;
+mod weighed;
+mod when;
 
 pub use explain::{Watch, examine, explainer};
 pub use overflow::CAUSE as OVERFLOW;

@@ -14,7 +14,7 @@ use crate::support::dtype::Precision;
 
 pub const CAUSE: &str = "overflow";
 
-const F16_MAX: f32 = 65_504.0;
+pub const F16_MAX: f32 = 65_504.0;
 /// The engine's value is a rounded one, and may have crossed the limit a little before ours.
 const LIMIT: f32 = 0.98 * F16_MAX;
 

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use ndarray::{Axis, Zip};
 
-use super::overview::has_product;
 use super::unreduced::flat_index;
-use crate::judge::{Assessment, Comparison, ReplayContext, Test, wrong_lines};
+use crate::judge::{Assessment, Comparison, ReplayContext, wrong_lines};
 use crate::reference::{Matrix, NodeId, Op};
-use crate::replay::{Recorded, Replay};
+use crate::replay::{Recorded, Replay, unit_roundoff};
 use crate::support::words::{figure, list};
 
 /// A pattern is reported if it leaves at most this share of the squared error, noise aside.
@@ -208,7 +207,8 @@ impl<'c> Region<'c> {
     }
 }
 
-/// The wrong values as one stretch of the flat buffer of the first call that has any.
+/// The wrong values as one stretch of the flat buffer of the first call that has any. A stretch of
+/// whole rows or heads says only which tokens or heads are wrong, as many a bug makes them.
 pub fn stretch_of_buffer(
     context: &ReplayContext,
     assessment: &Assessment,
@@ -242,42 +242,32 @@ pub fn stretch_of_buffer(
     let inside = live()
         .filter(|index| (first..=last).contains(index))
         .count();
-    (indices.len() >= 8 && 3 * indices.len() >= 2 * inside && 10 * inside <= 9 * live().count())
+    let unit = match context.step(assessment.id).head_width() {
+        1 => view.columns.len(),
+        width => width,
+    };
+    let is_inside_a_unit =
+        |index: usize| ((unit / 4).max(1)..unit - unit / 4).contains(&(index % unit));
+    let is_cut = is_inside_a_unit(first) || is_inside_a_unit(last + 1);
+    (is_cut && indices.len() >= 8 && 10 * indices.len() >= 9 * inside && 10 * inside <= 9 * live().count())
         .then(|| format!("The wrong values form one stretch of the buffer: elements {first} to {last} of {length}."))
 }
 
-/// An error that is small, unbiased and everywhere, as the precision that it leaves.
-pub fn lost_precision(
-    context: &ReplayContext,
-    assessment: &Assessment,
-    region: &Region,
-) -> Option<String> {
-    let comparison = region.comparison;
-    let error = comparison
-        .error
-        .filter(|&error| error > 0.0 && error < 0.1)?;
-    let is_everywhere = 2 * region.rows.len() >= comparison.view.rows.len()
-        && 4 * region.columns.len() >= comparison.view.columns.len();
-    // Rounding to p bits leaves a relative error of 0.42·2^-p in the mean.
-    let bits = (0.42 / error).log2();
-    let unused = region
-        .observed
-        .iter()
-        .map(|x| x.to_bits().trailing_zeros().min(23))
-        .min()?;
-    let held = match 24 - unused {
-        used if f64::from(used) < bits + 1.5 => {
-            format!(" No value has more than {used} significant bits.")
-        }
-        _ => String::new(),
-    };
-    let suspects = match has_product(context, &assessment.stretch.nodes) {
-        true => {
-            " A layer that is quantised unlike the model can look like this, and so can a run that is coarser than --dtype says."
-        }
-        false => "",
-    };
-    (comparison.test == Test::Norm && is_everywhere).then(|| {
-        format!("The error is small and everywhere, like lost precision: about {bits:.1} bits are right, where the run is in {}.{held}{suspects}", context.precision)
+/// The wrong values as the right ones, rounded to the few significant bits that they have.
+pub fn lost_precision(context: &ReplayContext, region: &Region) -> Option<String> {
+    let unused = |x: &f32| x.to_bits().trailing_zeros().min(23);
+    let bits = 24 - region.observed.iter().map(unused).min()?;
+    let step = 0.5_f32.powi(bits as i32 - 1);
+    let peak = region.comparison.limits.peak as f32;
+    let is_rounded = Zip::from(&region.observed)
+        .and(&region.expected)
+        .and(&region.sigma)
+        .all(|x, right, sigma| (x - right).abs() <= step * right.abs() + peak * sigma);
+    let is_coarser = step > 2.0 * unit_roundoff(context.precision);
+    (is_rounded && is_coarser && region.observed.len() >= 8).then(|| {
+        format!(
+            "The wrong values are the right ones with no more than {bits} significant bits, where the run is in {}.",
+            context.precision
+        )
     })
 }

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
+use super::fit::{Lead, Target};
 use super::hypothesis::{Hypothesis, distance, replay_exactly};
 use crate::judge::{Assessment, ReplayContext, relative_size};
 use crate::reference::{NodeId, Op};
-use crate::replay::{Replay, ReplayVariant};
+use crate::replay::{Replay, ReplayVariant, Value};
 
 /// Work is counted in multiply-adds, so that a diagnosis is the same on every machine. This much
 /// takes a few seconds on two cores.
@@ -20,7 +21,7 @@ const PROOFS_OF_A_CAUSE: usize = 3;
 pub struct Fit {
     pub hypothesis: Hypothesis,
     pub error_over_noise: f64,
-    distance: f64,
+    pub distance: f64,
 }
 
 #[derive(Default)]
@@ -31,6 +32,8 @@ pub struct Outcome {
     /// Hypotheses that the budget did not reach.
     pub untried: usize,
     pub spent: f64,
+    /// Every hypothesis that changes the tensor, for a fit to begin from.
+    pub leads: Vec<Lead>,
 }
 
 /// About how many multiply-adds one replay of an operation takes.
@@ -50,6 +53,48 @@ fn work(context: &ReplayContext, id: NodeId) -> f64 {
         + if in_python { 3e7 } else { 3e5 }
 }
 
+/// What replaying a hypothesis on one stretch takes.
+pub struct Costs<'c> {
+    context: &'c ReplayContext<'c>,
+    stretch: &'c [NodeId],
+    /// For each of its operations, the work from there to its end.
+    from_here_on: Vec<f64>,
+}
+
+impl<'c> Costs<'c> {
+    pub fn new(context: &'c ReplayContext<'c>, assessment: &'c Assessment) -> Self {
+        let stretch = &assessment.stretch.nodes;
+        let totals = stretch.iter().rev().scan(0.0, |sum, &id| {
+            *sum += work(context, id);
+            Some(*sum)
+        });
+        let mut from_here_on = Vec::from_iter(totals);
+        from_here_on.reverse();
+        Self {
+            context,
+            stretch,
+            from_here_on,
+        }
+    }
+
+    pub fn of(&self, hypothesis: &Hypothesis) -> f64 {
+        // A changed weight is copied, and shares its product with no other replay.
+        let weights = hypothesis.sites.iter().filter_map(|&id| {
+            let weight = self.context.graph.nodes[id].op.weight()?;
+            self.context.weights.shape(weight).ok()
+        });
+        let copying: f64 = weights
+            .map(|[rows, columns]| 60.0 * (rows * columns) as f64)
+            .sum();
+        self.from_here_on[self.stretch.partition_point(|&id| id < hypothesis.sites[0])] + copying
+    }
+
+    /// Of the rounded replays that screen it.
+    pub fn of_proof(&self, hypothesis: &Hypothesis) -> f64 {
+        5.0 * self.of(hypothesis)
+    }
+}
+
 /// `hypotheses` each come with how unlikely they are: 0 for one that is all but expected.
 pub fn search(
     context: &ReplayContext,
@@ -58,27 +103,8 @@ pub fn search(
     budget: f64,
 ) -> Result<Outcome> {
     let stretch = &assessment.stretch.nodes;
-    let mut from_here_on: Vec<f64> = stretch
-        .iter()
-        .rev()
-        .scan(0.0, |sum, &id| {
-            Some(*sum + work(context, id)).inspect(|total| *sum = *total)
-        })
-        .collect();
-    from_here_on.reverse();
-    let cost = |(_, hypothesis): &(usize, Hypothesis)| {
-        // A changed weight is copied, and shares its product with no other replay.
-        let weights = hypothesis.sites.iter().filter_map(|&id| {
-            context
-                .weights
-                .shape(context.graph.nodes[id].op.weight()?)
-                .ok()
-        });
-        let copying: f64 = weights
-            .map(|[rows, columns]| 60.0 * (rows * columns) as f64)
-            .sum();
-        from_here_on[stretch.partition_point(|&id| id < hypothesis.sites[0])] + copying
-    };
+    let (costs, target) = (Costs::new(context, assessment), Target::new(assessment));
+    let cost = |(_, hypothesis): &(usize, Hypothesis)| costs.of(hypothesis);
     hypotheses.sort_by_key(|(rarity, _)| *rarity);
     let mut left: f64 = hypotheses.iter().map(cost).sum();
 
@@ -114,6 +140,13 @@ pub fn search(
             let variants: Vec<&Hypothesis> =
                 batch.iter().map(|(_, hypothesis)| hypothesis).collect();
             let values = replay_exactly(context, assessment.id, &variants)?;
+            if outcome.fits.is_empty() {
+                let lead = |(value, &hypothesis): (&Value, &&Hypothesis)| {
+                    let (misfit, hypothesis) = (target.misfit(value)?, hypothesis.clone());
+                    Some(Lead { hypothesis, misfit })
+                };
+                (outcome.leads).extend(values.iter().zip(&variants).filter_map(lead));
+            }
             near.extend(
                 values
                     .iter()

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use anyhow::{Result, ensure};
 
-use super::coverage::{self, ModelMismatch, Tally, Unreplayed};
+use super::coverage::{self, ModelMismatch, Tally, Unreplayed, Unseen};
 use super::findings::{self, Explain, Suspect, UNEXPLAINED, blank, suspect};
 use super::interpretation::{Interpretation, Subject};
 use super::options::Options;
@@ -195,7 +195,7 @@ fn conduct(
     let scheme = Some(walk.context.scheme).filter(|scheme| !scheme.is_empty());
     let (mut f32_pass, mut quantised_pass) =
         (pass(), scheme.map(|scheme| pass().quantising(scheme)));
-    let mut unreplayed = Unreplayed::default();
+    let (mut unreplayed, mut unseen) = (Unreplayed::default(), Unseen::default());
     let (mut tally, mut mismatch) = (Tally::default(), ModelMismatch::default());
 
     let (total, logits) = (recording.graph.nodes.len(), recording.graph.logits());
@@ -241,6 +241,9 @@ fn conduct(
             mismatch.observe(context, assessment, is_explained)?;
             unreplayed.observe(context, assessment)?;
             tally.add(assessment);
+            if report.findings.is_empty() {
+                unseen.observe(context, assessment)?;
+            }
         }
         // The walk stops at the logits, which the comparison of texts reads next.
         let exact = (id <= logits).then(|| f32_pass.walk_to(id)).transpose()?;
@@ -280,6 +283,9 @@ fn conduct(
     }
     report.generations = generations;
     tally.conclude(context, batch, &options.require, &mut report);
+    if report.findings.is_empty() {
+        report.coverage.unseen = unseen.conclude();
+    }
     unreplayed.conclude(&mut report);
     report.unknown_names.clone_from(&recording.unknown_names);
 

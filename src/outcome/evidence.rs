@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub enum Evidence {
     /// The wrong values are those of another checkpoint.
     SameValues { checkpoint: String, rank: usize },
+    /// A named cause reads this earlier checkpoint.
+    Earlier { checkpoint: String },
     /// The engine's tensor follows from the weights of the operation `lender`. `used` and `right`
     /// name the two sets of weights.
     OtherWeights {
@@ -35,6 +37,7 @@ impl Evidence {
     pub fn rests_on(&self) -> Option<&str> {
         match self {
             Self::SameValues { checkpoint, .. }
+            | Self::Earlier { checkpoint }
             | Self::OtherWeights {
                 lender: checkpoint, ..
             } => Some(checkpoint),
@@ -50,6 +53,7 @@ impl fmt::Display for Evidence {
                 f,
                 "The wrong values are those of {checkpoint} on rank {rank}, as a stale buffer would hold them."
             ),
+            Self::Earlier { checkpoint } => write!(f, "The stale values come from {checkpoint}."),
             Self::OtherWeights { used, right, .. } => {
                 write!(f, "Replay reproduces it with {used} in place of {right}.")
             }

@@ -186,6 +186,12 @@ pub struct Finding {
     pub blamed_ranks: Vec<usize>,
     /// What is wrong with the values, in one sentence.
     pub symptom: String,
+    /// In which passes and requests, in one sentence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub when: Option<String>,
+    /// For the first finding, until the closeup takes it.
+    #[serde(skip)]
+    pub keys: Option<KeyWeights>,
     /// The recorded checkpoints that replay started from: the mistake lies after them.
     pub replayed_from: Vec<String>,
     #[serde(flatten)]
@@ -242,6 +248,20 @@ pub struct Closeup {
     pub worst: Vec<Sample>,
     /// Values from all over the tensor.
     pub samples: Vec<Sample>,
+    pub keys: Option<KeyWeights>,
+}
+
+/// How some queries of one head weigh their keys, against how they should.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct KeyWeights {
+    pub head: usize,
+    pub batch_row: usize,
+    pub queries: Vec<usize>,
+    /// Runs of positions, each `[first, last]`.
+    pub keys: Vec<[usize; 2]>,
+    /// `[queries, keys + 2]`: the last two are other requests' keys, and empty slots.
+    pub right: Vec<Vec<f32>>,
+    pub used: Vec<Vec<f32>>,
 }
 
 /// One run of features at one run of positions, on the rank and batch row where it is worst.
@@ -357,6 +377,9 @@ pub struct Coverage {
     pub least_sensitive_checkpoint: Option<String>,
     /// Conditions that hide bugs and that these inputs did not reach, such as "padding".
     pub untried: Vec<String>,
+    /// Bugs that replay shows would have passed on these inputs, each with what would expose it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unseen: Vec<String>,
     /// The runs of `--sweep`, in order. The report is of the last that has a verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sweep: Vec<SweepRun>,

@@ -55,6 +55,11 @@ pub trait OpOverride: Sync {
         false
     }
 
+    /// The earlier node that its calls at `id` need as one more input.
+    fn extra_input(&self, graph: &Graph, id: NodeId) -> Option<NodeId> {
+        graph.section(id).residual.filter(|_| self.reads_residual())
+    }
+
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>>;
 }
 
@@ -204,18 +209,10 @@ impl<'m> Replay<'m> {
     }
 
     fn inputs(&self, run: &dyn Recorded, id: NodeId) -> Vec<NodeId> {
-        let wants_residual = self
-            .variants
-            .iter()
-            .filter_map(|variant| variant.override_at(run, id))
-            .any(OpOverride::reads_residual);
-        let residual = run.graph().section(id).residual.filter(|_| wants_residual);
-        run.graph().nodes[id]
-            .inputs
-            .iter()
-            .copied()
-            .chain(residual)
-            .collect()
+        let changes = (self.variants.iter()).filter_map(|variant| variant.override_at(run, id));
+        let extra = changes.filter_map(|change| change.extra_input(run.graph(), id));
+        let own = run.graph().nodes[id].inputs.iter().copied();
+        own.chain(BTreeSet::from_iter(extra)).collect()
     }
 
     /// The target and those of its ancestors that are neither in the trace nor held, in order.
@@ -276,7 +273,8 @@ impl<'m> Replay<'m> {
         let is_shared = self.shares_product(run, id);
         let (step, mut inputs) = (run.step(id), Vec::new());
         let covers_inputs = is_shared || (step.node().op.is_linear() && step.takes_as_recorded(0));
-        for (index, input) in self.inputs(run, id).into_iter().enumerate() {
+        let (sources, own) = (self.inputs(run, id), step.node().inputs.len());
+        for (index, &input) in sources.iter().enumerate() {
             inputs.push(match self.held.get(&input) {
                 Some(values) => values.clone(),
                 None if is_shared || step.takes_as_recorded(index) => {
@@ -291,14 +289,12 @@ impl<'m> Replay<'m> {
         let mut places = Vec::new();
         for (i, variant) in self.variants.iter().enumerate() {
             let change = variant.override_at(run, id);
-            let count = run.graph().nodes[id].inputs.len()
-                + usize::from(change.is_some_and(OpOverride::reads_residual));
+            let extra = change.and_then(|change| change.extra_input(run.graph(), id));
+            let is_taken = |&index: &usize| index < own || Some(sources[index]) == extra;
             let jitter = (variant.jitter(run.precision(), id, 0)).shrinking(run.cuts_toward_zero());
             let call = Call {
-                inputs: inputs
-                    .iter()
-                    .take(count)
-                    .map(|values| values[i].clone())
+                inputs: ((0..sources.len()).filter(is_taken))
+                    .map(|index| inputs[index][i].clone())
                     .collect(),
                 jitter: if covers_inputs {
                     jitter.covering_inputs()

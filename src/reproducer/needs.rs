@@ -42,11 +42,15 @@ impl Needs {
         }
 
         // Evidence can rest on a tensor or a layer elsewhere.
-        let known = graph.by_name();
-        let names = finding.evidence.iter().filter_map(Evidence::rests_on);
-        let cited = BTreeSet::from_iter(
-            names.filter_map(|name| context.recording.named(name).or(known.get(name).copied())),
-        );
+        let (known, mut cited) = (graph.by_name(), BTreeSet::new());
+        for evidence in &finding.evidence {
+            let node = |name| context.recording.named(name).or(known.get(name).copied());
+            let id = evidence.rests_on().and_then(node);
+            if let (Evidence::Earlier { .. }, Some(id)) = (evidence, id) {
+                replay(id, false);
+            }
+            cited.extend(id);
+        }
         nodes.extend(&cited);
 
         // A weight may be fused with, or mistaken for, the others of its sublayer.

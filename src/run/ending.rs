@@ -121,6 +121,8 @@ impl Ending {
             candidates: Vec::from_iter(candidates.into_iter().filter(|_| cause == "ambiguous")),
             blamed_ranks: ranks.clone(),
             symptom,
+            when: None,
+            keys: None,
             replayed_from: Vec::new(),
             extent: Extent::default(),
             explanation,

@@ -56,6 +56,19 @@ pub fn some_of(items: &[String], most: usize) -> String {
     }
 }
 
+/// Such as "second", or "21st".
+pub fn ordinal(n: usize) -> String {
+    let words = ["first", "second", "third", "fourth", "fifth"];
+    let suffix = match (n % 10, n % 100) {
+        (_, 11..=13) => "th",
+        (1, _) => "st",
+        (2, _) => "nd",
+        (3, _) => "rd",
+        _ => "th",
+    };
+    (words.get(n.wrapping_sub(1))).map_or(format!("{n}{suffix}"), |&word| word.to_owned())
+}
+
 /// Two significant digits, or all that stand before the point.
 pub fn figure(x: f64) -> String {
     let size = x.abs();

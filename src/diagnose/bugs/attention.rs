@@ -271,7 +271,7 @@ impl HeadOrder {
 
 impl Bug for HeadOrder {
     fn cause(&self) -> &'static str {
-        "head-order"
+        super::head_map::HEAD_ORDER
     }
 
     fn applies(&self, step: &Step) -> bool {
@@ -304,6 +304,10 @@ impl Bug for HeadOrder {
             blamed_ranks,
             advice: "Check the transpose and reshape between attention and the output projection.",
         }
+    }
+
+    fn reweighs(&self) -> bool {
+        false
     }
 
     fn rarity(&self) -> usize {

@@ -26,14 +26,19 @@ pub trait Bug: Send + Sync {
     /// In words, for an operation that it applies to.
     fn describe(&self, step: &Step) -> Description;
 
-    /// The same, where it fits and is no cause of its own.
-    fn evidence(&self, step: &Step) -> Evidence {
-        self.describe(step).mistake.into()
+    /// What it rests on elsewhere in the trace or the model.
+    fn evidence(&self, _step: &Step) -> Option<Evidence> {
+        None
     }
 
     /// Whether its calls need the section's residual, as one more input.
     fn reads_residual(&self) -> bool {
         false
+    }
+
+    /// The earlier node that its calls at `id` need as one more input.
+    fn extra_input(&self, graph: &Graph, id: NodeId) -> Option<NodeId> {
+        graph.section(id).residual.filter(|_| self.reads_residual())
     }
 
     /// Whether, beginning at this operation, it is only the second half of the bug. Then it counts
@@ -51,6 +56,42 @@ pub trait Bug: Send + Sync {
     fn picks_weights(&self) -> bool {
         false
     }
+
+    /// Whether it is made as the weights are loaded, and so is the same in every pass.
+    fn is_in_loading(&self) -> bool {
+        false
+    }
+
+    /// The operation with the bug at just these of its `B·T` tokens, where that is other than taking
+    /// their rows of [`Self::run`]: a key that is rotated wrongly stays so for later queries.
+    fn run_at(&self, _step: &Step, _calls: &[Call], _rows: &[bool]) -> Option<Result<Vec<Value>>> {
+        None
+    }
+
+    /// Sets apart the variants of a cause that no fit leads from one to another.
+    fn form(&self) -> &'static str {
+        ""
+    }
+
+    /// The same bug with one of its free parts moved. Each `level` halves the stride.
+    fn moved(&self, _step: &Step, _level: u32) -> Bugs {
+        Vec::new()
+    }
+
+    /// The same bug with rounder values, the roundest first.
+    fn rounded(&self, _step: &Step) -> Bugs {
+        Vec::new()
+    }
+
+    /// Whether it has a free part for each row, head or column. Then any other fit is preferred.
+    fn is_flexible(&self) -> bool {
+        false
+    }
+
+    /// Whether, in attention, it changes how a head weighs its own keys.
+    fn reweighs(&self) -> bool {
+        true
+    }
 }
 
 pub struct Description {
@@ -67,6 +108,14 @@ impl Description {
             blamed_ranks: (0..step.ranks()).collect(),
             advice,
         }
+    }
+
+    /// A scope that holds only some ranks puts them in place of this subject.
+    pub const ENGINE: &str = "The engine";
+
+    /// `does` goes on from the subject, and has no full stop.
+    pub fn of_engine(step: &Step, does: impl std::fmt::Display, advice: &'static str) -> Self {
+        Self::of_all_ranks(step, format!("{} {does}.", Self::ENGINE), advice)
     }
 }
 

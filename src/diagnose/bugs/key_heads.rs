@@ -18,7 +18,7 @@ struct Modulo {
     counts_all: bool,
 }
 
-fn group(step: &Step) -> usize {
+pub fn group(step: &Step) -> usize {
     step.graph.nodes[step.node().inputs[1]].group
 }
 
@@ -79,6 +79,10 @@ impl Bug for Modulo {
             blamed_ranks,
             advice: "Query head h needs key/value head h / (heads / key/value heads). Look for a remainder in place of that quotient, or for repeat in place of repeat_interleave.",
         }
+    }
+
+    fn reweighs(&self) -> bool {
+        false
     }
 
     fn rarity(&self) -> usize {

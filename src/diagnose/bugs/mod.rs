@@ -4,20 +4,32 @@
 //! they serve any engine. docs/faults.md gives the formulas.
 
 pub mod attention;
+pub mod borrowed;
 mod bug;
+pub mod cache;
+pub mod columns;
 pub mod cuts;
+pub mod free_mask;
+pub mod frequencies;
 pub mod gate_up;
+pub mod head_map;
 pub mod key_heads;
 pub mod local;
+mod lookup;
+pub mod mask;
 pub mod mixture;
 pub mod norm;
+pub mod norm_variants;
+pub mod positions;
 pub mod reduce;
 pub mod rotary;
 pub mod row_bias;
 pub mod scales;
+pub mod score_scale;
 pub mod setting;
+pub mod stale;
+pub mod unloaded;
 pub mod weights;
 
-pub use bug::{Bug, Bugs, Description, boxed};
-pub use rotary::OtherBase;
-pub use weights::{Borrowed, UnevenSplit};
+pub use bug::{Bug, Bugs, Description, boxed, in_words};
+pub use weights::UnevenSplit;

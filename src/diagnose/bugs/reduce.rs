@@ -1,8 +1,10 @@
 //! Bugs in the all-reduce after a row-parallel layer.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
-use super::bug::{Bug, Bugs, Description, all_or_one, boxed, who};
+use super::bug::{Bug, Bugs, Description, all_or_one, boxed, in_words, who};
 use crate::reference::{Graph, Matrix, NodeId, Op, kinds};
 use crate::replay::{Call, Step, Value, each_rank, sum};
 
@@ -217,5 +219,49 @@ impl Bug for EarlyResidual {
 
     fn rarity(&self) -> usize {
         usize::from(*self != Self::InReduce)
+    }
+}
+
+/// The sum lacks the terms of several ranks.
+pub struct DroppedRanks(pub BTreeSet<usize>);
+
+impl Bug for DroppedRanks {
+    fn cause(&self) -> &'static str {
+        Sum::Dropped(0).cause()
+    }
+
+    fn form(&self) -> &'static str {
+        "several"
+    }
+
+    fn applies(&self, step: &Step) -> bool {
+        step.node().op == Op::AllReduce && (2..step.ranks()).contains(&self.0.len())
+    }
+
+    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
+        let reduce = |call: &Call| {
+            let present = (0..step.ranks()).filter(|rank| !self.0.contains(rank));
+            let parts = Vec::from_iter(present.map(|rank| call.input(0, rank)));
+            Value::shared(sum(&parts, call.jitter))
+        };
+        step.add_bias(calls, calls.iter().map(reduce).collect())
+    }
+
+    fn moved(&self, step: &Step, level: u32) -> Bugs {
+        let ranks = (0..step.ranks()).filter(|_| level == 0);
+        let others = ranks.map(|rank| Self(&self.0 ^ &BTreeSet::from([rank])));
+        boxed(others.filter(|other| other.applies(step)))
+    }
+
+    fn describe(&self, step: &Step) -> Description {
+        let blamed_ranks = Vec::from_iter(self.0.iter().copied());
+        Description {
+            mistake: format!(
+                "The partial sums of {} are absent from the sum.",
+                in_words(step, &blamed_ranks)
+            ),
+            blamed_ranks,
+            ..Sum::Dropped(0).describe(step)
+        }
     }
 }

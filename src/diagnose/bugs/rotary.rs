@@ -6,12 +6,15 @@ use ndarray::{Axis, s};
 use super::attention::attention;
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::judge::{Assessment, ReplayContext};
-use crate::model::rope::Scaling;
-use crate::replay::backend::Positions;
+use crate::reference::Matrix;
+use crate::replay::backend::{AttentionPlan, Positions};
 use crate::replay::{Call, Step, Value};
 use crate::support::dtype::Dtype;
 use crate::support::words::count;
 
+pub const CAUSE: &str = "rope-position";
+pub const COUNT: &str =
+    "A token's position is the number of unmasked tokens before it, the cache's included.";
 /// The offsets that are tried, forward and back.
 const OFFSETS: [u32; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
 
@@ -67,7 +70,28 @@ enum Slip {
     FromPadding,
 }
 
+/// Each head's even channels in its first half, and the odd ones in the second; or that undone.
+/// Scores do not depend on the order of a head's channels, if queries and keys share it.
+fn regrouped(step: &Step, x: &Matrix, undoes: bool) -> Matrix {
+    let rope = attention(step).ok().and_then(|own| own.rope.as_ref());
+    let (width, pairs) = (step.head_width(), rope.map_or(0, |rope| rope.channels / 2));
+    let source = |column: usize| match column % width {
+        i if i >= 2 * pairs => column,
+        i if undoes => column - i + i / 2 + i % 2 * pairs,
+        i => column - i + 2 * (i % pairs) + i / pairs,
+    };
+    x.select(Axis(1), &Vec::from_iter((0..x.ncols()).map(source)))
+}
+
 impl Rope {
+    fn plan(self, step: &Step) -> Result<AttentionPlan> {
+        let mut plan = step.plan(attention(step)?, step.visible_keys())?;
+        if let Some(rotation) = &mut plan.rotation {
+            rotation.positions = self.positions(step);
+        }
+        Ok(plan)
+    }
+
     fn positions(self, step: &Step) -> Positions {
         let (mut positions, live) = (step.positions(), step.visible_keys());
         match self {
@@ -102,7 +126,7 @@ impl Rope {
 
 impl Bug for Rope {
     fn cause(&self) -> &'static str {
-        "rope-position"
+        CAUSE
     }
 
     fn applies(&self, step: &Step) -> bool {
@@ -111,38 +135,34 @@ impl Bug for Rope {
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        let attention = attention(step)?;
         if *self != Self::Interleaved {
-            let mut plan = step.plan(attention, step.visible_keys())?;
-            if let Some(rotation) = &mut plan.rotation {
-                rotation.positions = self.positions(step);
-            }
-            return Ok(step.attend(calls, &plan));
+            return Ok(step.attend(calls, &self.plan(step)?));
         }
-        // Scores do not depend on the order of a head's channels, if queries and keys share it. So
-        // the even channels can go to the first half, and the odd ones to the second.
-        let (width, pairs) = (
-            step.head_width(),
-            attention.rope.as_ref().map_or(0, |rope| rope.channels / 2),
-        );
-        let source = |column: usize| match column % width {
-            i if i < 2 * pairs => column - i + 2 * (i % pairs) + i / pairs,
-            _ => column,
-        };
         let regroup = |call: &Call| {
             let mut call = call.clone();
             for value in &mut call.inputs[..2] {
-                let sources: Vec<usize> = (0..value.rank(0).ncols()).map(source).collect();
-                *value = value.map(|x| x.select(Axis(1), &sources));
+                *value = value.map(|x| regrouped(step, x, false));
             }
             call
         };
         step.run(&calls.iter().map(regroup).collect::<Vec<_>>())
     }
 
+    fn run_at(&self, step: &Step, calls: &[Call], rows: &[bool]) -> Option<Result<Vec<Value>>> {
+        Some(self.plan(step).and_then(|plan| match self {
+            Self::Interleaved => turned_by(step, calls, [rows; 2], |qk| {
+                let [q, k] = qk.map(|x| regrouped(step, x, false));
+                Some(
+                    step.backend
+                        .rotate(&plan, [&q, &k])?
+                        .map(|x| regrouped(step, &x, true)),
+                )
+            }),
+            _ => turned_at(step, calls, &plan, [rows; 2]),
+        }))
+    }
+
     fn describe(&self, step: &Step) -> Description {
-        const COUNT: &str =
-            "A token's position is the number of unmasked tokens before it, the cache's included.";
         let (mistake, advice) = match *self {
             Self::Interleaved => (
                 "The rotation pairs neighbouring channels, and not channel i of a head with channel i + d/2.".to_owned(),
@@ -188,32 +208,50 @@ impl Bug for Rope {
     }
 }
 
-/// Frequencies from another `rope_theta`, and with no scaling. That is a config read wrongly, and
-/// not a cause of its own.
-pub struct OtherBase(pub f64);
+/// Attention whose queries and keys are turned as `wrong` says, each at its own of these rows.
+pub fn turned_at(
+    step: &Step,
+    calls: &[Call],
+    wrong: &AttentionPlan,
+    rows: [&[bool]; 2],
+) -> Result<Vec<Value>> {
+    turned_by(step, calls, rows, |qk| step.backend.rotate(wrong, qk))
+}
 
-impl Bug for OtherBase {
-    fn cause(&self) -> &'static str {
-        "rope_theta"
+/// The same for any `turn`. Its result is turned back, so that the right rotation then gives it.
+fn turned_by(
+    step: &Step,
+    calls: &[Call],
+    rows: [&[bool]; 2],
+    turn: impl Fn([&Matrix; 2]) -> Option<[Matrix; 2]>,
+) -> Result<Vec<Value>> {
+    let mut back = step.plan(attention(step)?, step.visible_keys())?;
+    if let Some(rotation) = &mut back.rotation {
+        rotation.positions *= -1.0;
+        rotation.magnitude = rotation.magnitude.recip();
     }
-
-    fn applies(&self, step: &Step) -> bool {
-        attention(step).is_ok_and(|attention| attention.rope.is_some())
-    }
-
-    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        let mut attention = attention(step)?.clone();
-        if let Some(rope) = &mut attention.rope {
-            (rope.theta, rope.scaling, rope.magnitude) = (self.0, Scaling::None, 1.0);
+    let prepared = |call: &Call, rank: usize, part: usize| {
+        let given = [0, 1].map(|i| call.input(i, rank));
+        let undone = turn(given).and_then(|[q, k]| step.backend.rotate(&back, [&q, &k]));
+        let mut own = given[part].clone();
+        for (row, _) in rows[part]
+            .iter()
+            .enumerate()
+            .filter(|(_, is_wrong)| **is_wrong)
+        {
+            undone
+                .iter()
+                .for_each(|undone| own.row_mut(row).assign(&undone[part].row(row)));
         }
-        Ok(step.attend(calls, &step.plan(&attention, step.visible_keys())?))
-    }
-
-    fn describe(&self, step: &Step) -> Description {
-        let mistake = format!(
-            "These are the values that rope_theta {} gives with no rope_scaling: check how the engine reads both.",
-            self.0
-        );
-        Description::of_all_ranks(step, mistake, "")
-    }
+        own
+    };
+    let prepare = |call: &Call| {
+        let mut changed = call.clone();
+        for part in 0..2 {
+            let own = std::slice::from_ref(&call.inputs[part]);
+            changed.inputs[part] = Value::for_ranks(own, |rank| prepared(call, rank, part));
+        }
+        changed
+    };
+    step.run(&Vec::from_iter(calls.iter().map(prepare)))
 }

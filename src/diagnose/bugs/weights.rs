@@ -1,12 +1,9 @@
-//! Weights of which a part is lost, or which come from another layer.
-
-use std::collections::HashMap;
+//! Weights of which a part is lost to an uneven split.
 
 use anyhow::Result;
 
 use super::bug::{Bug, Bugs, Description, boxed};
-use crate::outcome::Evidence;
-use crate::reference::{Axis, AxisKind, Matrix, NodeId, Op, Placement};
+use crate::reference::{Axis, AxisKind, Matrix, Op, Placement};
 use crate::replay::{Call, Layout, Step, Value};
 use crate::support::words::numbered;
 
@@ -86,46 +83,5 @@ impl Bug for UnevenSplit {
             mistake,
             "Give the remainder of the division to some ranks, or refuse a world size that does not divide the width.",
         )
-    }
-}
-
-/// Some operations use the weights of others. It is evidence, not a cause: any loader can do it.
-pub struct Borrowed(pub HashMap<NodeId, NodeId>);
-
-impl Bug for Borrowed {
-    fn cause(&self) -> &'static str {
-        crate::judge::UNEXPLAINED
-    }
-
-    fn applies(&self, step: &Step) -> bool {
-        self.0.contains_key(&step.id)
-    }
-
-    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        let id = self.0.get(&step.id).copied().unwrap_or(step.id);
-        let lender = Step { id, ..*step };
-        if let Op::RmsNorm { .. } = step.node().op {
-            return Ok(step.normalise(calls, &step.norm(lender.weight()?)?));
-        }
-        let products = multiply(step, calls, &*step.weights.get(lender.weight()?)?);
-        // A whole sublayer comes with its biases.
-        if self.0.len() > 1 { &lender } else { step }.add_bias(calls, products)
-    }
-
-    fn describe(&self, step: &Step) -> Description {
-        Description::of_all_ranks(step, self.evidence(step).to_string(), "")
-    }
-
-    fn evidence(&self, step: &Step) -> Evidence {
-        let (graph, lender) = (step.graph, self.0.get(&step.id).copied().unwrap_or(step.id));
-        let name = |id: NodeId| match graph.nodes[id].op.weight() {
-            Some(weight) if self.0.len() == 1 => weight.to_owned(),
-            _ => format!("the weights of {}", graph.section(id).name),
-        };
-        Evidence::OtherWeights {
-            lender: graph.nodes[lender].name().to_owned(),
-            used: name(lender),
-            right: name(step.id),
-        }
     }
 }

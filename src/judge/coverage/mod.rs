@@ -6,9 +6,11 @@ mod ranks;
 mod steps;
 mod tally;
 mod unreplayed;
+mod unseen;
 mod untried;
 
 pub use model_mismatch::ModelMismatch;
 pub use ranks::of_files as doubts_of_files;
 pub use tally::{NOTHING_TO_COMPARE, Tally};
 pub use unreplayed::Unreplayed;
+pub use unseen::Unseen;

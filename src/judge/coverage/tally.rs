@@ -165,6 +165,7 @@ impl Tally {
             least_sensitive_checkpoint: sizes.last().map(|size| context.name(size.id).to_owned()),
             near_ties: self.near_ties.values().sum(),
             untried: untried(context),
+            unseen: Vec::new(),
             sweep: Vec::new(),
         }
     }

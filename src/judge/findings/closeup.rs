@@ -77,6 +77,7 @@ pub fn of(context: &ReplayContext, assessment: &Assessment) -> Closeup {
         patches: patches.into_values().collect(),
         worst: worst.into_iter().map(|(_, sample)| sample).collect(),
         samples,
+        keys: None,
     }
 }
 

@@ -91,6 +91,8 @@ fn finding(checkpoint: &str, ranks: Vec<usize>, symptom: String) -> Finding {
         candidates: Vec::new(),
         blamed_ranks: Vec::new(),
         symptom,
+        when: None,
+        keys: None,
         replayed_from: Vec::new(),
         extent: Extent::default(),
         explanation: None,

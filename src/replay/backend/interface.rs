@@ -21,6 +21,9 @@ pub trait Backend: Sync + std::fmt::Debug {
     /// keys, they are the last positions. The result is `[B·Tq, H·D]`.
     fn attend(&self, plan: &AttentionPlan, qkv: [&Matrix; 3], jitter: Jitter) -> Matrix;
 
+    /// The queries and keys of [`Self::attend`] as their scores are taken, if the plan turns them.
+    fn rotate(&self, plan: &AttentionPlan, qk: [&Matrix; 2]) -> Option<[Matrix; 2]>;
+
     fn rms_norm(&self, x: &Matrix, norm: &Norm, jitter: Jitter) -> Matrix;
 
     /// The activation of `x`, times `up` if there is one.

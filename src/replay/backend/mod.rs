@@ -8,4 +8,4 @@ mod tests;
 
 pub use cpu::Cpu;
 pub use interface::{Backend, Norm, Weight};
-pub use plan::{AttentionPlan, CachePlan, Positions};
+pub use plan::{AttentionPlan, CachePlan, Lookup, Positions, Slot};

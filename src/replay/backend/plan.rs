@@ -1,5 +1,7 @@
 //! One attention, as plain data. A suspected bug is a change to it.
 
+use std::sync::Arc;
+
 use ndarray::{Array2, ArrayView1, ArrayView2, s};
 
 use crate::model::architecture::{Attention, PositionBias, Window};
@@ -26,6 +28,25 @@ pub struct AttentionPlan {
     /// The engine keeps the running sum of weighted values in f16.
     pub sums_in_f16: bool,
     pub cache: Option<CachePlan>,
+    pub lookup: Option<Lookup>,
+}
+
+/// What the query at a batch row and column meets in place of its right keys, if it meets others.
+#[derive(Clone)]
+pub struct Lookup(pub Arc<dyn Fn(usize, usize) -> Option<Vec<Slot>> + Send + Sync>);
+
+impl std::fmt::Debug for Lookup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Lookup")
+    }
+}
+
+/// A place in the cache, and what it holds: a row of the `B·Tk`, or zeros for `None`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slot {
+    pub column: usize,
+    pub key: Option<usize>,
+    pub value: Option<usize>,
 }
 
 /// A cache that is narrower than the run. Each array is of the queries, the keys and the values.
@@ -87,6 +108,7 @@ impl AttentionPlan {
             }),
             sums_in_f16: false,
             cache: None,
+            lookup: None,
         }
     }
 }

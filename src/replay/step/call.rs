@@ -23,6 +23,11 @@ pub struct Call {
 }
 
 impl Call {
+    pub fn exact(inputs: Vec<Value>) -> Self {
+        let jitter = Jitter::EXACT;
+        Self { inputs, jitter }
+    }
+
     pub fn input(&self, index: usize, rank: usize) -> &Matrix {
         self.inputs[index].rank(rank)
     }

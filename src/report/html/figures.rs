@@ -17,6 +17,7 @@ const SCRIPT: &str = concat!(
     include_str!("map.js"),
     include_str!("depth.js"),
     include_str!("closeup.js"),
+    include_str!("keys.js"),
     include_str!("start.js"),
 );
 

@@ -13,3 +13,4 @@ if (data.checkpoints.length) {
   choose(data.checkpoints[results.indexOf(first)]);
 }
 if (data.closeup) drawCloseup(document.getElementById("closeup"), data.closeup);
+if (data.closeup?.keys) drawKeys(document.getElementById("closeup"), data.closeup.keys);

@@ -42,6 +42,7 @@ pub fn in_full(report: &Report, repeat: &Repeat) -> Vec<Fact> {
     if !extent.is_empty() {
         facts.push(Fact::plain("where", extent.join("; ")));
     }
+    facts.extend(finding.when.iter().map(|when| Fact::plain("when", when)));
     if let Some(ratio) = finding.error_over_noise {
         let text = format!("{} the rounding noise", multiple(ratio));
         facts.push(Fact::new("error", Kind::Alarm, text));

@@ -158,6 +158,9 @@ pub fn coverage(report: &Report) -> (&'static str, Vec<Fact>) {
     if !coverage.untried.is_empty() {
         facts.push(Fact::plain("not tried", coverage.untried.join("; ")));
     }
+    if !coverage.unseen.is_empty() {
+        facts.push(Fact::plain("would miss", coverage.unseen.join("; ")));
+    }
     drift(&mut facts, report);
     (heading, facts)
 }

@@ -130,6 +130,8 @@ pub fn wrong<'a>(
         candidates: vec![],
         blamed_ranks: vec![],
         symptom: "The values are 61% off, where rounding explains 0.34%.".into(),
+        when: None,
+        keys: None,
         replayed_from: vec![],
         extent: Extent {
             experts: Vec::new(),

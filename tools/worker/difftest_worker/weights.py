@@ -52,7 +52,7 @@ class Deferred(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"Deferred({self.label}, {list(self.shape)}, {self.dtype})"
 
     def tolist(self) -> Any:
@@ -127,7 +127,7 @@ def stored(files: list[Path]) -> dict[str, Tensor]:
 
 
 def decoded(name: str, shape: list[int], is_transposed: bool, channel: Channel) -> Tensor:
-    """A tensor that difftest dequantises. It has the last two axes of `shape` swapped, if so told."""
+    """A tensor that difftest dequantises, with the last two axes of `shape` swapped if so told."""
 
     def recipe() -> Tensor:
         tensor = channel.need({"tensor": [name, _part.get()]}).view(shape)

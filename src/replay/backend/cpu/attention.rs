@@ -1,7 +1,7 @@
 //! Multi-head attention, a head to a thread and a band of queries at a time.
 
 use ndarray::linalg::general_mat_mul;
-use ndarray::{ArrayView1, Axis, s};
+use ndarray::{Array1, ArrayView1, Axis, s};
 use rayon::prelude::*;
 
 use super::exp::exp;
@@ -9,9 +9,9 @@ use super::gemm;
 use super::pointwise::soft_cap;
 use super::sequential_sum::{SequentialSum, add_in_f16};
 use crate::reference::Matrix;
-use crate::replay::backend::plan::AttentionPlan;
+use crate::replay::backend::plan::{AttentionPlan, Lookup};
 use crate::replay::jitter::Jitter;
-use crate::replay::matrix::{as_slice, copy, in_place};
+use crate::replay::matrix::{as_slice, copy, in_place, row_slices};
 use crate::support::simd::{self, vectorised};
 
 /// Queries whose scores are held at once.
@@ -66,8 +66,59 @@ pub fn attend(plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> 
             }
         }
     });
+    if let Some(lookup) = &plan.lookup {
+        look_up(plan, lookup, [q, k, v], &mut result, jitter);
+    }
     // Twice: a kernel that splits the keys rounds each part and then their sum.
     jitter.at(8).round_all(jitter.at(9).round_all(result))
+}
+
+/// Computes anew the result of each query that meets other keys than its own.
+fn look_up(
+    plan: &AttentionPlan,
+    lookup: &Lookup,
+    [q, k, v]: [&Matrix; 3],
+    result: &mut Matrix,
+    jitter: Jitter,
+) {
+    let (batch, keys) = plan.visible.dim();
+    let (queries, d) = (q.nrows() / batch, q.ncols() / plan.heads);
+    let (group, earlier) = (q.ncols() / k.ncols(), keys.saturating_sub(queries));
+    let (scaling, scale) = (jitter.at(12), jitter.at(13).round(plan.scale));
+    let cap = plan.soft_cap.map(|cap| soft_cap(cap, jitter.at(16)));
+    let [k, v] = [k, v].map(|x| row_slices(x.view()));
+    let rows = result.axis_iter_mut(Axis(0)).into_par_iter();
+    rows.enumerate().for_each(|(row, mut result)| {
+        let (b, query) = (row / queries, earlier + row % queries);
+        let Some(slots) = (lookup.0)(b, query) else {
+            return;
+        };
+        result.fill(0.0);
+        for (head, mut result) in result.axis_chunks_iter_mut(Axis(0), d).enumerate() {
+            let shared = || head / group * d..(head / group + 1) * d;
+            let q = q.slice(s![row, head * d..(head + 1) * d]);
+            let mut scores = Vec::from_iter(slots.iter().map(|slot| {
+                let product = (slot.key).map(|key| q.dot(&ArrayView1::from(&k[key][shared()])));
+                let score = scaling.round(product.unwrap_or(0.0)) * scale;
+                cap.map_or(score, |cap| cap(scaling.round(score)))
+            }));
+            let bias = plan.biases.as_ref().map(|biases| {
+                let by_column = biases.of(b, head, query);
+                Array1::from_iter(slots.iter().map(|slot| by_column[slot.column]))
+            });
+            softmax(
+                &mut scores,
+                bias.as_ref().map(|bias| bias.view()),
+                &[],
+                jitter,
+            );
+            for (weight, slot) in scores.into_iter().zip(&slots) {
+                if let Some(value) = slot.value {
+                    result.scaled_add(weight, &ArrayView1::from(&v[value][shared()]));
+                }
+            }
+        }
+    });
 }
 
 /// Turns one query's scores into weights, 0 for the keys that it does not see.

@@ -35,6 +35,10 @@ impl Backend for Cpu {
         }
     }
 
+    fn rotate(&self, plan: &AttentionPlan, qk: [&Matrix; 2]) -> Option<[Matrix; 2]> {
+        rotary::rotate(plan, qk, Jitter::EXACT)
+    }
+
     fn rms_norm(&self, x: &Matrix, norm: &Norm, jitter: Jitter) -> Matrix {
         pointwise::rms_norm(x, norm, jitter)
     }

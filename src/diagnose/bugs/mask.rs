@@ -1,0 +1,226 @@
+//! Masks that let a query see other keys than it should, each by a rule.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::attention::attention;
+use super::bug::{Bug, Bugs, Description, boxed};
+use super::lookup::{self, Query, is_self_attention};
+use crate::diagnose::clues::Clues;
+use crate::diagnose::fit::free;
+use crate::diagnose::passes::Passes;
+use crate::replay::backend::Slot;
+use crate::replay::{Call, Step, Value};
+use crate::support::words::count;
+
+pub const CAUSE: &str = "attention-mask";
+
+pub fn seeds(clues: &Clues) -> Bugs {
+    let sequences = clues.context.recording.batch.sequences.iter();
+    let length = sequences.map(|own| own.ids.ncols()).max().unwrap_or(0);
+    let first = clues.first_index().max(1);
+    let mut sizes = vec![first, first / 2, first / 4, length / 2];
+    sizes.retain(|size| (1..length).contains(size));
+    sizes.dedup();
+    let fixed = [
+        Rule::NoWindow,
+        Rule::Acausal,
+        Rule::Causal,
+        Rule::Ahead(-1),
+        Rule::Ahead(1),
+        Rule::TopLeft,
+        Rule::OwnPass,
+        Rule::Packed,
+        Rule::Capacity(length),
+        Rule::Capacity(4 * length),
+        Rule::Page(16),
+        Rule::Empty(1),
+    ];
+    let sized = (sizes.into_iter()).flat_map(|size| [Rule::Window(size), Rule::Chunks(size)]);
+    let missing = free::pieces(length, 6)
+        .into_iter()
+        .skip(1)
+        .map(Rule::Missing);
+    let rules = fixed.into_iter().chain(sized).chain(missing);
+    boxed(rules.map(|rule| Mask {
+        rule,
+        passes: Arc::clone(&clues.passes),
+    }))
+}
+
+#[derive(Clone)]
+enum Rule {
+    Window(usize),
+    NoWindow,
+    /// Only the keys of its own run of so many.
+    Chunks(usize),
+    Acausal,
+    Causal,
+    /// The causal edge is this many keys late.
+    Ahead(isize),
+    TopLeft,
+    OwnPass,
+    /// These columns are hidden.
+    Missing(Range<usize>),
+    /// The requests are one sequence.
+    Packed,
+    /// It also sees empty slots: up to this many in all, to the end of a page, or just so many.
+    Capacity(usize),
+    Page(usize),
+    Empty(usize),
+}
+
+impl Rule {
+    fn slots(&self, query: &Query) -> Vec<Slot> {
+        let (Range { start, end }, index, pass) = (query.right.clone(), query.index, &query.pass);
+        let with_empty = |count: usize| {
+            let (mut slots, column) = (query.slots(start..end), query.column());
+            let (key, value) = (None, None);
+            slots.extend(std::iter::repeat_n(Slot { column, key, value }, count));
+            slots
+        };
+        match *self {
+            Self::Window(size) => {
+                query.slots((index + 1).saturating_sub(size)..end.min(index + size))
+            }
+            Self::NoWindow => query.slots(0..end),
+            Self::Chunks(size) => {
+                query.slots(index / size * size..end.min((index / size + 1) * size))
+            }
+            Self::Acausal => query.slots(start..pass.end),
+            Self::Causal => query.slots(start..index + 1),
+            Self::Ahead(by) => query.slots(start..end.saturating_add_signed(by).min(pass.end)),
+            Self::TopLeft => query.slots(0..index + 1 - pass.start),
+            Self::OwnPass => query.slots(start.max(pass.start)..end),
+            Self::Missing(ref columns) => {
+                let mut slots = query.slots(start..end);
+                slots.retain(|slot| !columns.contains(&slot.column));
+                slots
+            }
+            Self::Packed => {
+                let (keys, column) = (query.keys, query.keys.places(query.b)[pass.end - 1]);
+                let earlier = (0..query.b).flat_map(|b| {
+                    let written = keys.places(b).partition_point(|&place| place <= column);
+                    (0..written).map(move |index| keys.slot(b, index))
+                });
+                earlier.chain(query.slots(start..end)).collect()
+            }
+            Self::Capacity(size) => with_empty(size.saturating_sub(pass.end)),
+            Self::Page(size) => with_empty(pass.end.next_multiple_of(size) - pass.end),
+            Self::Empty(count) => with_empty(count),
+        }
+    }
+}
+
+struct Mask {
+    rule: Rule,
+    passes: Arc<Passes>,
+}
+
+impl Mask {
+    fn with(&self, rules: impl IntoIterator<Item = Rule>) -> Bugs {
+        boxed(rules.into_iter().map(|rule| Self {
+            rule,
+            passes: Arc::clone(&self.passes),
+        }))
+    }
+}
+
+/// No cache has more slots than this.
+const MOST_SLOTS: usize = 1 << 14;
+
+impl Bug for Mask {
+    fn cause(&self) -> &'static str {
+        CAUSE
+    }
+
+    fn form(&self) -> &'static str {
+        match self.rule {
+            Rule::Window(_) | Rule::NoWindow => "window",
+            Rule::Chunks(_) => "chunks",
+            Rule::Acausal | Rule::Causal | Rule::Ahead(_) => "edge",
+            Rule::TopLeft | Rule::OwnPass | Rule::Packed => "passes",
+            Rule::Missing(_) => "missing",
+            Rule::Capacity(_) | Rule::Page(_) | Rule::Empty(_) => "empty",
+        }
+    }
+
+    fn applies(&self, step: &Step) -> bool {
+        let is_apt = |own: &crate::model::architecture::Attention| match self.rule {
+            Rule::NoWindow => own.window.is_some(),
+            Rule::Causal => !own.causal,
+            Rule::Window(_) | Rule::Chunks(_) | Rule::Missing(_) => true,
+            Rule::Packed => step.sequence().ids.nrows() > 1,
+            _ => own.causal,
+        };
+        is_self_attention(step) && attention(step).is_ok_and(is_apt)
+    }
+
+    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
+        let rule = self.rule.clone();
+        lookup::attend(step, calls, &self.passes, move |query| rule.slots(query))
+    }
+
+    fn moved(&self, step: &Step, level: u32) -> Bugs {
+        let sized = |size: usize, rule: fn(usize) -> Rule| {
+            let sizes = free::counted(size, level).into_iter();
+            self.with(sizes.filter(|&size| size <= MOST_SLOTS).map(rule))
+        };
+        match self.rule {
+            Rule::Window(size) => sized(size, Rule::Window),
+            Rule::Chunks(size) => sized(size, Rule::Chunks),
+            Rule::Capacity(size) => sized(size, Rule::Capacity),
+            Rule::Empty(count) => sized(count, Rule::Empty),
+            Rule::Page(_) if level == 0 => self.with([4, 8, 16, 32, 64, 128, 256].map(Rule::Page)),
+            Rule::Ahead(by) => self.with(free::offset(by, level).into_iter().map(Rule::Ahead)),
+            Rule::Missing(ref columns) => {
+                let others = free::stretched(columns, step.sequence().ids.ncols(), level);
+                self.with(others.into_iter().map(Rule::Missing))
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn rarity(&self) -> usize {
+        match self.rule {
+            Rule::Window(_) | Rule::Ahead(_) => 1,
+            Rule::Chunks(_) | Rule::Missing(_) => 2,
+            _ => 0,
+        }
+    }
+
+    fn describe(&self, step: &Step) -> Description {
+        const WINDOW: &str = "Check the sliding window that this layer's kernel is given, and whether it counts the query's own key.";
+        const CAUSAL: &str = "Check the causal flag and the mask that the kernel is given. With a cache, the causal edge must be aligned at the bottom right.";
+        const LENGTH: &str =
+            "Check the lengths and offsets that the kernel is given for each request.";
+        let window = attention(step).ok().and_then(|attention| attention.window);
+        let right = window.map_or("the model has none".to_owned(), |window| {
+            format!("the model's is {}", window.size)
+        });
+        let (does, advice) = match self.rule {
+            Rule::Window(size) => (format!("has a window of {}; {right}", count(size, "key")), WINDOW),
+            Rule::NoWindow => (format!("has no window; {right}"), WINDOW),
+            Rule::Chunks(size) => (format!("lets a query see only its own run of {}", count(size, "key")), LENGTH),
+            Rule::Acausal => ("has no causal mask: a query sees the later keys of its pass".to_owned(), CAUSAL),
+            Rule::Causal => ("has a causal mask where the model has none".to_owned(), CAUSAL),
+            Rule::Ahead(by) => {
+                let (keys, way) = (count(by.unsigned_abs(), "key"), if by > 0 { "late" } else { "early" });
+                (format!("ends its causal mask {keys} too {way}"), CAUSAL)
+            }
+            Rule::TopLeft => (
+                "aligns its causal mask at the top left: query i of a later pass sees only the request's first i + 1 keys".to_owned(),
+                CAUSAL,
+            ),
+            Rule::OwnPass => ("lets a query see only the keys of its own pass, and none in the cache".to_owned(), LENGTH),
+            Rule::Missing(ref columns) => (format!("hides the keys at {}", free::span("position", columns)), LENGTH),
+            Rule::Packed => ("lets a query see the keys of the requests before its own".to_owned(), LENGTH),
+            Rule::Capacity(size) => (format!("does not mask the empty slots of a cache of about {size}"), LENGTH),
+            Rule::Page(size) => (format!("does not mask the empty slots of the last page of {size}"), LENGTH),
+            Rule::Empty(n) => (format!("lets each query see {} too", count(n, "empty slot")), LENGTH),
+        };
+        Description::of_engine(step, does, advice)
+    }
+}

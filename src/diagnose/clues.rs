@@ -1,0 +1,71 @@
+//! What a wrong checkpoint shows before any bug is tried on it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ndarray::Array2;
+
+use super::passes::{Pass, Passes};
+use super::patterns::Region;
+use crate::judge::{Assessment, ReplayContext, wrong_lines};
+use crate::reference::Op;
+use crate::replay::{Recorded, Step};
+
+pub struct Clues<'c> {
+    pub context: &'c ReplayContext<'c>,
+    pub assessment: &'c Assessment,
+    pub passes: Arc<Passes>,
+    /// The batch row and column of each token that is wrong on some rank.
+    pub wrong: BTreeSet<(usize, usize)>,
+}
+
+impl<'c> Clues<'c> {
+    pub fn new(context: &'c ReplayContext<'c>, assessment: &'c Assessment) -> Self {
+        let (_, length) = context.recording.shape(assessment.id);
+        let rows = assessment.wrong().flat_map(|comparison| {
+            (wrong_lines(comparison, 1).0.into_iter()).map(|i| comparison.view.rows[i])
+        });
+        Self {
+            context,
+            assessment,
+            passes: Arc::new(Passes::new(context, assessment.id)),
+            wrong: rows.map(|row| (row / length, row % length)).collect(),
+        }
+    }
+
+    /// The checkpoint's own operation.
+    pub fn step(&self) -> Step<'c> {
+        self.context.step(self.assessment.id)
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = Step<'c>> + '_ {
+        (self.assessment.stretch.nodes.iter()).map(|&id| self.context.step(id))
+    }
+
+    pub fn is_at_attention(&self) -> bool {
+        matches!(self.step().node().op, Op::Attend(_))
+    }
+
+    /// `[B, T]`, of the checkpoint's stack.
+    pub fn own_passes(&self) -> &Array2<Pass> {
+        &self.passes.0[self.step().node().sequence]
+    }
+
+    pub fn is_all_zero(&self) -> bool {
+        let mut regions = self.assessment.wrong().map(Region::new);
+        regions.all(|region| region.observed.iter().all(|&x| x == 0.0))
+    }
+
+    pub fn first_column(&self) -> usize {
+        self.wrong.iter().map(|&(_, t)| t).min().unwrap_or(0)
+    }
+
+    /// The fewest tokens that precede a wrong one in its request.
+    pub fn first_index(&self) -> usize {
+        let sequence = self.step().sequence();
+        let index = |&(b, t): &(usize, usize)| sequence.places(b).take_while(|&u| u < t).count();
+        let rows = BTreeSet::from_iter(self.wrong.iter().map(|&(b, _)| b));
+        let firsts = (rows.into_iter()).filter_map(|b| self.wrong.range((b, 0)..).next());
+        firsts.map(index).min().unwrap_or(0)
+    }
+}
