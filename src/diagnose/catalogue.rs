@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::bugs::{
-    Bugs, attention, borrowed, boxed, cache, columns, cuts, free_mask, frequencies, head_map,
-    key_heads, local, mask, mixture, norm, norm_variants, positions, reduce, rotary, row_bias,
-    scales, score_scale, stale, unloaded, weights,
+    Bugs, attention, block_table, borrowed, boxed, cache, columns, cuts, foreign_slot, free_mask,
+    frequencies, head_map, key_heads, local, mask, mixture, norm, norm_variants, positions, reduce,
+    rotary, row_bias, scales, score_scale, stale, unloaded, weights,
 };
 use super::clues::Clues;
 use super::{experts, overflow, unreduced};
@@ -49,6 +49,8 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
         mask::seeds(clues),
         free_mask::seeds(clues)?,
         cache::seeds(clues),
+        block_table::seeds(clues)?,
+        foreign_slot::seeds(clues)?,
         positions::seeds(clues),
         columns::seeds(clues)?,
         unloaded::seeds(clues),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ndarray::Array2;
 
+use super::costs;
 use super::passes::{Pass, Passes};
 use super::patterns::Region;
 use crate::judge::{Assessment, ReplayContext, wrong_lines};
@@ -14,6 +15,7 @@ use crate::replay::{Recorded, Step};
 pub struct Clues<'c> {
     pub context: &'c ReplayContext<'c>,
     pub assessment: &'c Assessment,
+    sampled: Option<Assessment>,
     pub passes: Arc<Passes>,
     /// The batch row and column of each token that is wrong on some rank.
     pub wrong: BTreeSet<(usize, usize)>,
@@ -22,15 +24,24 @@ pub struct Clues<'c> {
 impl<'c> Clues<'c> {
     pub fn new(context: &'c ReplayContext<'c>, assessment: &'c Assessment) -> Self {
         let (_, length) = context.recording.shape(assessment.id);
-        let rows = assessment.wrong().flat_map(|comparison| {
+        let rows = BTreeSet::from_iter(assessment.wrong().flat_map(|comparison| {
             (wrong_lines(comparison, 1).0.into_iter()).map(|i| comparison.view.rows[i])
-        });
+        }));
         Self {
             context,
             assessment,
+            sampled: costs::sampled(context, assessment, &rows),
             passes: Arc::new(Passes::new(context, assessment.id)),
-            wrong: rows.map(|row| (row / length, row % length)).collect(),
+            wrong: rows
+                .iter()
+                .map(|row| (row / length, row % length))
+                .collect(),
         }
+    }
+
+    /// What hypotheses are tried on: the checkpoint, or some tokens of a long one.
+    pub fn probe(&self) -> &Assessment {
+        self.sampled.as_ref().unwrap_or(self.assessment)
     }
 
     /// The checkpoint's own operation.

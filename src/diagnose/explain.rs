@@ -11,7 +11,7 @@ use super::clues::Clues;
 use super::confinement::Confinement;
 use super::describe::describe;
 use super::hypothesis::Hypothesis;
-use super::search::{self, BUDGET, Fit, Outcome};
+use super::search::{self, Fit, Outcome};
 use super::{
     experts, fit, not_finite, overflow, overview, scopes, selection, unreduced, weighed, when,
 };
@@ -37,7 +37,7 @@ pub fn examine(
     watch: &mut Watch,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<Report> {
-    let mut explain = explainer();
+    let mut explain = explainer(options.effort);
     let mut products: Option<HashSet<String>> = None;
     let mut explain = |context: &ReplayContext, suspect: Suspect, finding: &mut Finding| {
         products.get_or_insert_with(|| overview::products(context));
@@ -64,12 +64,13 @@ pub fn examine(
 pub type Watch<'w> = dyn FnMut(&ReplayContext, &Finding) -> Result<()> + 'w;
 
 /// Explains the findings of one run, in order.
-pub fn explainer() -> Box<judge::Explain<'static>> {
+pub fn explainer(effort: f64) -> Box<judge::Explain<'static>> {
     let mut diagnosis = Diagnosis {
         known: Vec::new(),
         named: HashSet::new(),
-        budget: 2.0 * BUDGET,
-        budget_of_fits: 2.0 * BUDGET,
+        budget: 2.0 * effort,
+        budget_of_fits: 2.0 * effort,
+        effort,
         failed_fits: HashMap::new(),
         is_first: true,
         unexplained: 0,
@@ -83,6 +84,8 @@ struct Diagnosis {
     known: Vec<(Arc<dyn Bug>, Confinement)>,
     /// The sections in which a bug was named, each with its cause.
     named: HashSet<(usize, &'static str)>,
+    /// The budgets that one finding may take.
+    effort: f64,
     /// What is left for this run.
     budget: f64,
     budget_of_fits: f64,
@@ -141,7 +144,8 @@ impl Diagnosis {
                 }
             }
             Suspect::Harmless(assessment) => {
-                if let Some(fit) = self.search(context, assessment)?.fits.first() {
+                let clues = Clues::new(context, assessment);
+                if let Some(fit) = self.search(context, &clues)?.fits.first() {
                     fit.hypothesis.bug.cause().clone_into(&mut finding.cause);
                 }
                 return Ok(());
@@ -173,8 +177,12 @@ impl Diagnosis {
     }
 
     /// Tries every known bug on the stretch.
-    fn search(&mut self, context: &ReplayContext, assessment: &Assessment) -> Result<Outcome> {
-        self.search_among(context, assessment, &catalogue(context, assessment)?)
+    fn search(&mut self, context: &ReplayContext, clues: &Clues) -> Result<Outcome> {
+        self.search_among(
+            context,
+            clues.probe(),
+            &catalogue(context, clues.assessment)?,
+        )
     }
 
     /// A bug at each likely set of places, with how unlikely that is.
@@ -223,7 +231,7 @@ impl Diagnosis {
             context,
             assessment,
             known.chain(others).collect(),
-            self.budget.clamp(BUDGET / 100.0, BUDGET),
+            self.budget.clamp(self.effort / 100.0, self.effort),
         )?;
         self.budget -= outcome.spent;
 
@@ -246,7 +254,7 @@ impl Diagnosis {
         seeds.sort_by_key(|(rarity, _)| *rarity);
         let seeds = seeds.into_iter().map(|(_, seed)| seed).collect();
         let leads = std::mem::take(&mut outcome.leads);
-        let fitted = fit::fit(clues, leads, seeds, self.budget_of_fits.min(BUDGET))?;
+        let fitted = fit::fit(clues, leads, seeds, self.budget_of_fits.min(self.effort))?;
         self.budget_of_fits -= fitted.spent;
         *self.failed_fits.entry(operation).or_default() += usize::from(fitted.fits.is_empty());
         outcome.tried += fitted.tried;
@@ -266,11 +274,11 @@ impl Diagnosis {
         if values.all(|x| Some(x) == first) {
             return describe(context, assessment, finding, false);
         }
-        let mut outcome = self.search(context, assessment)?;
+        let mut outcome = self.search(context, clues)?;
         let mut redealt = None;
         if outcome.fits.is_empty() && outcome.untried == 0 {
             for other in judge::alternatives(context) {
-                let found = self.search(&other, assessment)?;
+                let found = self.search(&other, clues)?;
                 // Where the other way explains the checkpoint alone, any slight bug fits with it.
                 let needs_bug = || -> Result<bool> {
                     let alone = Comparator::new(&other, None).assess(&other, assessment.id)?;
@@ -289,7 +297,7 @@ impl Diagnosis {
         // A cause of its own says more, and each setting means building the model anew.
         if outcome.fits.is_empty() && self.unexplained < THOROUGH_FINDINGS {
             let settings = setting::all(context, assessment)?;
-            outcome.fits = self.search_among(context, assessment, &settings)?.fits;
+            outcome.fits = self.search_among(context, clues.probe(), &settings)?.fits;
         }
         if outcome.fits.len() > 1 {
             outcome
@@ -312,7 +320,7 @@ impl Diagnosis {
         }
         if !outcome.fits.is_empty() && outcome.untried > 0 {
             finding.evidence.push(Evidence::Remark(format!(
-                "{} of other bugs were too costly to rule out on so long a stretch. Record more checkpoints on it to confirm.",
+                "{} of other bugs were too costly to rule out on so long a stretch. To confirm, raise --effort or record more checkpoints on it.",
                 count(outcome.untried, "placement")
             )));
         }
@@ -325,7 +333,7 @@ impl Diagnosis {
                     self.show_keys(clues, None, finding)?;
                 } else {
                     finding.evidence.push(Evidence::Remark(format!(
-                        "No known bug fits, of {} tried, and others were too costly to try. Record more checkpoints before this one, or a shorter prompt.",
+                        "No known bug fits, of {} tried, and others were too costly to try. Raise --effort, or record more checkpoints before this one.",
                         count(outcome.tried, "placement"),
                     )));
                 }

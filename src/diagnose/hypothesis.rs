@@ -10,7 +10,7 @@ use super::confinement::Confinement;
 use crate::judge::{Assessment, Comparator, ReplayContext, Test, in_order_of, relative_size};
 use crate::outcome::Status;
 use crate::reference::{Graph, NodeId};
-use crate::replay::{Call, OpOverride, Recorded, Replay, ReplayVariant, Step, Value};
+use crate::replay::{Call, OpOverride, Recorded, ReplayVariant, Step, Value};
 
 /// Where a bug changes the tensor, it must leave at most this share of the error.
 const LEFT_OVER: f64 = 1.0 / 3.0;
@@ -121,14 +121,14 @@ impl Hypothesis {
 /// Each change's value for a checkpoint, without rounding.
 pub fn replay_exactly(
     context: &ReplayContext,
-    id: NodeId,
+    assessment: &Assessment,
     changes: &[&impl OpOverride],
 ) -> Result<Vec<Value>> {
     let variants = changes.iter().map(|&change| ReplayVariant {
         seed: None,
         change: Some(change),
     });
-    Replay::new(variants.collect()).compute(context, id)
+    (assessment.replay(variants.collect())).compute(context, assessment.id)
 }
 
 /// The RMS of z between the engine's tensor and `value`, if `value` is clearly closer to it than

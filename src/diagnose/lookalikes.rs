@@ -52,7 +52,7 @@ pub fn other_row(context: &ReplayContext, id: NodeId, region: &Region) -> Option
     })
 }
 
-/// The values of another tensor of the trace, as a stale buffer would hold them.
+/// The values of another tensor of the trace.
 pub fn other_tensor(
     context: &ReplayContext,
     id: NodeId,

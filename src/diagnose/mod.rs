@@ -7,6 +7,7 @@ mod bugs;
 mod catalogue;
 mod clues;
 mod confinement;
+mod costs;
 mod describe;
 mod experts;
 mod explain;

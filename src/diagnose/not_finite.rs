@@ -1,9 +1,11 @@
 //! Explains a NaN in attention's result that no value between operations accounts for.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::Result;
 use ndarray::s;
 
-use super::bugs::cache;
+use super::bugs::{cache, mask};
 use super::clues::Clues;
 use super::overflow::{self, F16_MAX};
 use crate::outcome::Explanation;
@@ -38,6 +40,12 @@ pub fn explain(clues: &Clues) -> Result<Option<(&'static str, Explanation)>> {
         error_over_noise_after: None,
         advice: advice.to_owned(),
     };
+    let spoilt_rows = heads.iter().filter(|head| !head.is_finite);
+    if BTreeSet::from_iter(spoilt_rows.map(|head| head.b)) == spoilt_padding(clues)? {
+        let mistake = "The keys or values of padding are not finite, and the mask does not keep them out: just the requests with such padding are not finite.";
+        let advice = "A weight of 0 times NaN is NaN. Padding turns NaN where all of its keys are masked with -inf: let each padded position see itself, or zero its result.";
+        return Ok(Some((mask::CAUSE, explanation(mistake.to_owned(), advice))));
+    }
     let limits = [
         (F16_MAX, "before they are scaled", "the scores"),
         (
@@ -82,7 +90,7 @@ pub fn explain(clues: &Clues) -> Result<Option<(&'static str, Explanation)>> {
     let (passes, spoilt) = (clues.own_passes(), || {
         heads.iter().filter(|head| !head.is_finite)
     });
-    let mut firsts = std::collections::BTreeMap::new();
+    let mut firsts = BTreeMap::new();
     for head in spoilt() {
         let first = firsts.entry((head.b, head.head)).or_insert(head.t);
         *first = head.t.min(*first);
@@ -101,6 +109,20 @@ pub fn explain(clues: &Clues) -> Result<Option<(&'static str, Explanation)>> {
         "From position {first} on, every cached step of these heads reads NaN, although all keys and values were finite as they were computed."
     );
     Ok(is_in_cache.then(|| (cache::CAUSE, explanation(mistake, cache::ADVICE))))
+}
+
+/// The batch rows in whose padding a recorded key or value is not finite.
+fn spoilt_padding(clues: &Clues) -> Result<BTreeSet<usize>> {
+    let (recording, mut rows) = (clues.context.recording, BTreeSet::new());
+    for &id in &clues.step().node().inputs[1..3] {
+        let (live, (_, length)) = (recording.live_rows(id), recording.shape(id));
+        for shard in recording.shards(id)?.iter() {
+            let is_spoilt = |&&row: &&usize| shard.values.row(row).iter().any(|x| !x.is_finite());
+            let padding = shard.rows.iter().filter(|&&row| !live[row]);
+            rows.extend(padding.filter(is_spoilt).map(|row| row / length));
+        }
+    }
+    Ok(rows)
 }
 
 /// Those of the wrong ranks, unless some head is finite and wrong.

@@ -68,7 +68,7 @@ pub fn explain(context: &ReplayContext, assessment: &Assessment) -> Result<Optio
         return Ok(None);
     }
     let overflow = Overflow::default();
-    let value = replay_exactly(context, assessment.id, &[&overflow])?.remove(0);
+    let value = replay_exactly(context, assessment, &[&overflow])?.remove(0);
     let is_direct = overflow
         .0
         .get()

@@ -2,18 +2,16 @@
 
 use anyhow::Result;
 
+use super::costs::Costs;
 use super::fit::{Lead, Target};
 use super::hypothesis::{Hypothesis, distance, replay_exactly};
 use crate::judge::{Assessment, ReplayContext, relative_size};
-use crate::reference::{NodeId, Op};
+use crate::reference::NodeId;
 use crate::replay::{Replay, ReplayVariant, Value};
 
-/// Work is counted in multiply-adds, so that a diagnosis is the same on every machine. This much
-/// takes a few seconds on two cores.
-pub const BUDGET: f64 = 2e11;
-/// Once a cause fits, every rival is still tried if that costs less than this. Otherwise only the
-/// common ones are, at every place: far from its site, one bug can mimic another that is elsewhere.
-const RIVALS: f64 = 5e9;
+/// Once a cause fits, every rival is still tried if that takes under this share of a budget.
+/// Otherwise only the common ones are, at every place: far from its site, one bug can mimic another.
+const RIVALS: f64 = 0.025;
 /// Variants of one cause that get the full test.
 const PROOFS_OF_A_CAUSE: usize = 3;
 
@@ -36,65 +34,6 @@ pub struct Outcome {
     pub leads: Vec<Lead>,
 }
 
-/// About how many multiply-adds one replay of an operation takes.
-fn work(context: &ReplayContext, id: NodeId) -> f64 {
-    let (nodes, (batch, positions)) = (&context.graph.nodes, context.recording.shape(id));
-    let terms = match nodes[id].op {
-        Op::ColumnLinear { .. } | Op::RowLinear { .. } => nodes[nodes[id].inputs[0]].width,
-        Op::Attend(_) => 8 * context.recording.shape(nodes[id].inputs[1]).1,
-        Op::Module { mixes: true, .. } => 8 * positions,
-        // A few experts, each of three products that are about as wide as the residual.
-        Op::Experts { .. } => 3 * nodes[nodes[id].inputs[1]].width * nodes[id].width,
-        _ => 0,
-    };
-    let in_python = matches!(nodes[id].op, Op::Module { .. } | Op::Experts { .. });
-    // Elementwise work is far slower than a matrix product's, and each operation has a fixed cost.
-    (batch * positions * nodes[id].width) as f64 * (terms as f64 + 200.0)
-        + if in_python { 3e7 } else { 3e5 }
-}
-
-/// What replaying a hypothesis on one stretch takes.
-pub struct Costs<'c> {
-    context: &'c ReplayContext<'c>,
-    stretch: &'c [NodeId],
-    /// For each of its operations, the work from there to its end.
-    from_here_on: Vec<f64>,
-}
-
-impl<'c> Costs<'c> {
-    pub fn new(context: &'c ReplayContext<'c>, assessment: &'c Assessment) -> Self {
-        let stretch = &assessment.stretch.nodes;
-        let totals = stretch.iter().rev().scan(0.0, |sum, &id| {
-            *sum += work(context, id);
-            Some(*sum)
-        });
-        let mut from_here_on = Vec::from_iter(totals);
-        from_here_on.reverse();
-        Self {
-            context,
-            stretch,
-            from_here_on,
-        }
-    }
-
-    pub fn of(&self, hypothesis: &Hypothesis) -> f64 {
-        // A changed weight is copied, and shares its product with no other replay.
-        let weights = hypothesis.sites.iter().filter_map(|&id| {
-            let weight = self.context.graph.nodes[id].op.weight()?;
-            self.context.weights.shape(weight).ok()
-        });
-        let copying: f64 = weights
-            .map(|[rows, columns]| 60.0 * (rows * columns) as f64)
-            .sum();
-        self.from_here_on[self.stretch.partition_point(|&id| id < hypothesis.sites[0])] + copying
-    }
-
-    /// Of the rounded replays that screen it.
-    pub fn of_proof(&self, hypothesis: &Hypothesis) -> f64 {
-        5.0 * self.of(hypothesis)
-    }
-}
-
 /// `hypotheses` each come with how unlikely they are: 0 for one that is all but expected.
 pub fn search(
     context: &ReplayContext,
@@ -109,7 +48,7 @@ pub fn search(
     let mut left: f64 = hypotheses.iter().map(cost).sum();
 
     let (mut outcome, mut is_recurring) = (Outcome::default(), false);
-    let capacity = Replay::capacity(context, stretch.iter().copied());
+    let capacity = Replay::capacity(context, stretch.iter().copied(), assessment.sample.as_ref());
     for level in hypotheses.chunk_by(|a, b| a.0 == b.0) {
         let is_selective = !outcome.fits.is_empty() && left > RIVALS;
         // A bug that has explained an earlier finding has met its rivals there.
@@ -139,7 +78,7 @@ pub fn search(
             }
             let variants: Vec<&Hypothesis> =
                 batch.iter().map(|(_, hypothesis)| hypothesis).collect();
-            let values = replay_exactly(context, assessment.id, &variants)?;
+            let values = replay_exactly(context, assessment, &variants)?;
             if outcome.fits.is_empty() {
                 let lead = |(value, &hypothesis): (&Value, &&Hypothesis)| {
                     let (misfit, hypothesis) = (target.misfit(value)?, hypothesis.clone());

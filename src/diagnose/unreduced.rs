@@ -87,7 +87,7 @@ pub fn fit(context: &ReplayContext, assessment: &Assessment) -> Result<Bugs> {
     // Only a tensor with the buffer's shape shows where the stretch is.
     if node.placement == Placement::Whole && node.width == graph.nodes[last].width {
         let unreduced = Hypothesis::new(std::sync::Arc::new(Sum::Missing(None)), vec![last]);
-        let unreduced = replay_exactly(context, id, &[&unreduced])?.remove(0);
+        let unreduced = replay_exactly(context, assessment, &[&unreduced])?.remove(0);
         let closer = |comparison: &Comparison| {
             let (error, change) = (
                 comparison.z(&comparison.view.observed),

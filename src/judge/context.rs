@@ -14,7 +14,7 @@ use crate::quantisation::Scheme;
 use crate::reference::{Graph, Matrix, NodeId, Placement};
 use crate::replay::backend::Backend;
 use crate::replay::{
-    Adjust, HeldWeights, Layout, OpOverride, Quantisation, Recorded, Step, Value, put_columns,
+    Adjust, HeldWeights, Layout, OpOverride, Quantisation, Recorded, Rows, Step, Value, put_columns,
 };
 use crate::support::dtype::{Dtype, Precision};
 
@@ -41,6 +41,7 @@ pub struct ReplayContext<'a> {
 }
 
 /// What has to be replayed to reach a checkpoint.
+#[derive(Clone)]
 pub struct Stretch {
     /// In order, the checkpoint last.
     pub nodes: Vec<NodeId>,
@@ -280,6 +281,7 @@ impl Recorded for ReplayContext<'_> {
             layout: self.layout(id),
             stage: self.recording.stages.of(self.graph.nodes[id].section),
             first_logits: self.first_logits,
+            rows: Rows::All,
             sums_attention_in_f16: (self.recording.trace.metadata.arithmetic)
                 .sums_attention_in_f16(),
             quantisation: self.quantisation(id),

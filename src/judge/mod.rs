@@ -29,7 +29,8 @@ pub use excerpt::{Inferred, judge_excerpt};
 pub use findings::{Explain, RANKS_DISAGREE, Suspect, UNEXPLAINED, wrong_lines};
 pub use options::Options;
 pub use statistics::{
-    Assessment, Comparator, Comparison, Test, in_order_of, relative_gap, relative_size,
+    Assessment, Comparator, Comparison, Test, in_order_of, relative_gap, relative_size, rows_of,
+    spread,
 };
 pub use tokens::WrongToken;
 pub use variations::uneven_split::alternatives;

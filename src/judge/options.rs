@@ -15,6 +15,8 @@ pub struct Options {
     /// How the engine's decoding was limited, so that the reference's is limited alike.
     pub max_new_tokens: Option<usize>,
     pub ignore_eos: bool,
+    /// Diagnosis may take this many times its usual work.
+    pub effort: f64,
     pub backend: &'static dyn Backend,
 }
 
@@ -27,6 +29,7 @@ impl Default for Options {
             require: Vec::new(),
             max_new_tokens: None,
             ignore_eos: false,
+            effort: 1.0,
             backend: &Cpu,
         }
     }

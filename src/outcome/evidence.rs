@@ -51,7 +51,7 @@ impl fmt::Display for Evidence {
         match self {
             Self::SameValues { checkpoint, rank } => write!(
                 f,
-                "The wrong values are those of {checkpoint} on rank {rank}, as a stale buffer would hold them."
+                "The wrong values are those of {checkpoint} on rank {rank}."
             ),
             Self::Earlier { checkpoint } => write!(f, "The stale values come from {checkpoint}."),
             Self::OtherWeights { used, right, .. } => {

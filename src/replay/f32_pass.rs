@@ -8,6 +8,7 @@ use ndarray::{Array3, Axis, s};
 use super::backend::{Backend, Cpu};
 use super::jitter::Jitter;
 use super::layout::Layout;
+use super::sample::Rows;
 use super::step::{Call, Quantisation, Step, pass};
 use super::value::Value;
 use super::weights::HeldWeights;
@@ -163,6 +164,7 @@ impl<'a> F32Pass<'a> {
             layout: &Layout::contiguous([width], width),
             stage: &[0],
             first_logits: self.first_logits,
+            rows: Rows::All,
             sums_attention_in_f16: false,
             quantisation: Quantisation {
                 scheme: self.scheme,

@@ -10,6 +10,7 @@ mod layout;
 mod matrix;
 mod quantise;
 pub mod resources;
+mod sample;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ pub use f32_pass::F32Pass;
 pub use jitter::unit_roundoff;
 pub use layout::{Layout, RowBias};
 pub use matrix::{as_slice, copy, in_place, put_columns, row_slices, take_columns};
+pub use sample::{Rows, Sample};
 pub use step::{Call, Quantisation, Step, each_rank, ranking, sum};
 pub use value::Value;
 pub use variants::{Adjust, Along, OpOverride, Recorded, Replay, ReplayVariant};

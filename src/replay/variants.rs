@@ -7,6 +7,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::jitter::Jitter;
+use super::sample::{self, Rows, Sample};
 use super::step::{Call, Step};
 use super::value::Value;
 use crate::reference::{Graph, Matrix, NodeId, Op, Placement};
@@ -98,6 +99,9 @@ pub struct Replay<'m> {
     shares_products: bool,
     /// Is shown each node that the first variant computes, with its inputs.
     observer: Option<&'m Observer<'m>>,
+    sample: Option<Sample>,
+    /// With a sample, the nodes that are computed for all tokens.
+    whole: BTreeSet<NodeId>,
 }
 
 pub type Observer<'a> = dyn Fn(&Step, &Call, &Value) -> Result<()> + Sync + 'a;
@@ -112,7 +116,14 @@ impl<'m> Replay<'m> {
             held: HashMap::new(),
             shares_products: false,
             observer: None,
+            sample: None,
+            whole: BTreeSet::new(),
         }
+    }
+
+    /// With a sample, it computes one checkpoint, and gives only those rows of it.
+    pub fn on(self, sample: Option<Sample>) -> Self {
+        Self { sample, ..self }
     }
 
     /// One replay, with no jitter and no change.
@@ -139,7 +150,11 @@ impl<'m> Replay<'m> {
     }
 
     /// How many variants fit in one replay of these nodes.
-    pub fn capacity(run: &dyn Recorded, nodes: impl Iterator<Item = NodeId>) -> usize {
+    pub fn capacity(
+        run: &dyn Recorded,
+        nodes: impl Iterator<Item = NodeId>,
+        sample: Option<&Sample>,
+    ) -> usize {
         let size = |id: NodeId| {
             let step = run.step(id);
             let terms = if step.node().placement == Placement::Partial {
@@ -147,7 +162,11 @@ impl<'m> Replay<'m> {
             } else {
                 1
             };
-            step.sequence().ids.len() * step.node().width * terms
+            let (all, width) = (step.sequence().ids.len(), step.node().width);
+            match (sample, &step.node().op) {
+                (Some(_), Op::Attend(_)) => all * width / 4,
+                _ => sample.map_or(all, |sample| sample.0.len()) * width * terms,
+            }
         };
         (VALUES_AT_ONCE / nodes.map(size).max().unwrap_or(0).max(1)).clamp(1, 64)
     }
@@ -164,6 +183,10 @@ impl<'m> Replay<'m> {
         mut along: Option<&mut Along>,
     ) -> Result<Vec<Value>> {
         let order = self.missing(run, target);
+        if self.sample.is_some() {
+            let nodes = Vec::from_iter(order.iter().copied());
+            self.whole = sample::whole_nodes(run, &nodes, |id| self.inputs(run, id));
+        }
         let mut last_use = HashMap::new();
         for &id in &order {
             last_use.extend(self.inputs(run, id).into_iter().map(|input| (input, id)));
@@ -179,7 +202,7 @@ impl<'m> Replay<'m> {
                 }
                 None => self.step(run, id)?,
             };
-            if !run.is_known(id) {
+            if !run.is_known(id) && (self.sample.is_none() || id != target) {
                 let continued = self.continued(run, id, Some(&values))?;
                 self.held.insert(id, continued);
             }
@@ -269,19 +292,101 @@ impl<'m> Replay<'m> {
             && (self.variants.iter()).all(|variant| variant.override_at(run, id).is_none())
     }
 
+    /// The sample that a node is computed for.
+    fn sample_at(&self, id: NodeId) -> Option<&Sample> {
+        self.sample.as_ref().filter(|_| !self.whole.contains(&id))
+    }
+
+    /// Each variant's value of a step's input of this index.
+    fn input(
+        &self,
+        run: &dyn Recorded,
+        step: &Step,
+        (index, input): (usize, NodeId),
+        is_unmoved: bool,
+    ) -> Result<Vec<Value>> {
+        let recorded = || {
+            Ok(vec![
+                run.engine_value(input, None, &Arc::clone)?;
+                self.variants.len()
+            ])
+        };
+        let (held, is_whole) = (self.held.get(&input), self.whole.contains(&input));
+        let (sample, mut values): (_, Vec<Value>) = match (self.sample_at(step.id), held) {
+            (Some(sample), Some(values)) if is_whole => (sample, values.clone()),
+            (Some(sample), None) => (sample, recorded()?),
+            (_, Some(values)) => return Ok(values.clone()),
+            (None, None) if is_unmoved => return recorded(),
+            (None, None) => return self.continued(run, input, None),
+        };
+        let is_attended = sample::is_attended(&step.node().op, index);
+        if !is_attended {
+            let all = std::mem::take(&mut values);
+            for value in &all {
+                let twin = all[..values.len()].iter().position(|other| other.is(value));
+                values.push(twin.map_or_else(|| sample.cut(value), |twin| values[twin].clone()));
+            }
+        }
+        let moved = |(value, variant): (&Value, &ReplayVariant)| {
+            let jitter = variant.jitter(run.precision_of(input), input, 1);
+            match (is_whole, is_attended) {
+                _ if jitter.is_exact() || is_unmoved => value.clone(),
+                (true, true) => value.map(|x| sample::as_product(x, jitter)),
+                (true, false) => value.map(|x| jitter.at(0).round_all(jitter.rounded(x))),
+                (false, _) => value.map(|x| jitter.rounded(x)),
+            }
+        };
+        Ok(values.par_iter().zip(&self.variants).map(moved).collect())
+    }
+
+    /// A change knows tokens by their rows among all, so it gets matrices of all rows.
+    fn run_changed(
+        &self,
+        change: &dyn OpOverride,
+        step: &Step,
+        calls: &[Call],
+    ) -> Result<Vec<Value>> {
+        let Some(sample) = self.sample_at(step.id) else {
+            return change.run(step, calls);
+        };
+        let (rows, count) = (Rows::Wanted(&sample.0), step.sequence().ids.len());
+        let expand = |call: &Call| Call {
+            inputs: Vec::from_iter(call.inputs.iter().enumerate().map(|(index, value)| {
+                match sample::is_attended(&step.node().op, index) {
+                    true => value.clone(),
+                    false => sample.expand(value, count),
+                }
+            })),
+            jitter: call.jitter,
+        };
+        let widths = (calls[0].inputs.iter()).map(|value| value.rank(0).ncols());
+        let size = count * widths.fold(step.node().width, usize::max);
+        let mut values = Vec::new();
+        for calls in calls.chunks((VALUES_AT_ONCE / size.max(1)).max(1)) {
+            let calls = Vec::from_iter(calls.iter().map(expand));
+            let all = change.run(&Step { rows, ..*step }, &calls)?;
+            values.extend(all.iter().map(|value| sample.cut(value)));
+        }
+        Ok(values)
+    }
+
     fn step(&self, run: &dyn Recorded, id: NodeId) -> Result<Vec<Value>> {
-        let is_shared = self.shares_product(run, id);
-        let (step, mut inputs) = (run.step(id), Vec::new());
+        let (is_shared, is_whole) = (self.shares_product(run, id), self.whole.contains(&id));
+        let rows = self
+            .sample_at(id)
+            .map_or(Rows::All, |sample| Rows::Only(&sample.0));
+        let (step, mut inputs) = (
+            Step {
+                rows,
+                ..run.step(id)
+            },
+            Vec::new(),
+        );
         let covers_inputs = is_shared || (step.node().op.is_linear() && step.takes_as_recorded(0));
         let (sources, own) = (self.inputs(run, id), step.node().inputs.len());
         for (index, &input) in sources.iter().enumerate() {
-            inputs.push(match self.held.get(&input) {
-                Some(values) => values.clone(),
-                None if is_shared || step.takes_as_recorded(index) => {
-                    vec![run.engine_value(input, None, &Arc::clone)?; self.variants.len()]
-                }
-                None => self.continued(run, input, None)?,
-            });
+            let is_unmoved = is_shared || is_whole || step.takes_as_recorded(index);
+            inputs.push(self.input(run, &step, (index, input), is_unmoved)?);
         }
 
         // Calls are grouped by change. Exact variants that have not parted yet share one call.
@@ -296,10 +401,10 @@ impl<'m> Replay<'m> {
                 inputs: ((0..sources.len()).filter(is_taken))
                     .map(|index| inputs[index][i].clone())
                     .collect(),
-                jitter: if covers_inputs {
-                    jitter.covering_inputs()
-                } else {
-                    jitter
+                jitter: match covers_inputs {
+                    _ if is_whole => Jitter::EXACT,
+                    true => jitter.covering_inputs(),
+                    false => jitter,
                 },
             };
             let address = |change: Option<&dyn OpOverride>| {
@@ -329,7 +434,7 @@ impl<'m> Replay<'m> {
             step.load()?;
         }
         let run = |(change, calls): &(Option<&dyn OpOverride>, Vec<Call>)| match change {
-            Some(change) => change.run(&step, calls),
+            Some(change) => self.run_changed(*change, &step, calls),
             None => step.run(calls),
         };
         let results: Vec<Vec<Value>> = groups.par_iter().map(run).collect::<Result<_>>()?;

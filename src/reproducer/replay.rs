@@ -59,7 +59,7 @@ pub fn replay(folder: &Path, model: Option<&str>, trust_remote_code: bool) -> Re
 
     let trace = Trace::open(folder).with_context(damaged)?;
     let checkpoint = manifest.finding.checkpoint.as_deref().unwrap_or_default();
-    let explain = &mut *diagnose::explainer();
+    let explain = &mut *diagnose::explainer(1.0);
     let report = judge::judge_excerpt(&model, &trace, &manifest.inferred, checkpoint, explain);
     let mut report = report.with_context(damaged)?;
     let reached = report.findings.first();

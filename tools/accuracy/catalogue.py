@@ -267,6 +267,7 @@ CATALOGUE = (
         family="llama",
     ),
     _by_both("norm-epsilon", "", "norm$", Setting.epsilon),
+    _by_both("norm-offset", "", "norm$"),
     _by_rank("wrong-weight", "", MODULES, Setting.other_block, needs=lambda c: c.blocks > 1),
     Fault("unloaded-weights", "", MODULES, Setting.unloaded, least_ranks=1),
     _by_steps("stale-buffer", "held", MODULES, Setting.gap),

@@ -1,4 +1,4 @@
-"""Bugs that are not in difftest's catalogue, and must be located but not named.
+"""Bugs that are written apart from difftest's. One with no `cause` must be located but not named.
 
 Some are kept from sites where they would be the same computation as a catalogued fault.
 """
@@ -155,34 +155,41 @@ _llama = partial(Mistake, family="llama")
 _activation = partial(Mistake, sites=ACTIVATIONS, setting=r"_act|feed_forward_proj")
 _rotation = partial(_llama, sites=ATTENTIONS, step="rotate")
 
+_scale = partial(Mistake, sites=ATTENTIONS, cause="attention-scale")
+_frequencies = partial(_rotation, cause="rope-frequencies")
+
 MUTATIONS = {
-    "scores scaled by d_kv^-0.5": _t5(argument(0, lambda q: q * q.shape[-1] ** -0.5), ATTENTIONS),
-    "scores not scaled": _llama(argument(0, lambda q: q * q.shape[-1] ** 0.5), ATTENTIONS),
+    "scores scaled by d_kv^-0.5": _scale(
+        argument(0, lambda q: q * q.shape[-1] ** -0.5), family="t5"
+    ),
+    "scores not scaled": _scale(argument(0, lambda q: q * q.shape[-1] ** 0.5), family="llama"),
     "k and v swapped": Mistake(keys_for_values, ATTENTIONS),
     "no causal mask": Mistake(
-        argument(4, torch.ones_like), rf"^(decoder|model).*{SELF_ATTENTIONS}"
+        argument(4, torch.ones_like),
+        rf"^(decoder|model).*{SELF_ATTENTIONS}",
+        cause="attention-mask",
     ),
-    "sliding window": Mistake(sliding_window, SELF_ATTENTIONS, setting="sliding_window"),
+    "sliding window": Mistake(sliding_window, SELF_ATTENTIONS, cause="attention-mask"),
     "one head zeroed": Mistake(zeroed_head, ATTENTIONS, ranks="one"),
     "position bias missing": _t5(argument(3, torch.zeros_like), ENCODER_ATTENTIONS),
     "position bias negated": _t5(argument(3, torch.neg), SELF_ATTENTIONS),
     "position bias transposed": _t5(argument(3, lambda bias: bias.mT), ENCODER_ATTENTIONS),
-    "no rotation": _rotation(argument(2, torch.zeros_like)),
-    "rotation reversed": _rotation(argument(2, torch.neg)),
-    "wrong rotary base": _rotation(
-        argument(2, lambda frequencies: frequencies**0.75), setting="rope_theta"
+    "no rotation": _frequencies(argument(2, torch.zeros_like)),
+    "rotation reversed": _frequencies(argument(2, torch.neg)),
+    "wrong rotary base": _frequencies(argument(2, lambda frequencies: frequencies**0.75)),
+    "rotary positions halved": _frequencies(argument(2, lambda frequencies: frequencies / 2)),
+    "column bias dropped": _llama(
+        argument(1, torch.zeros_like), r"\.[qkv]_proj$", step="bias", cause="missing-bias"
     ),
-    "rotary positions halved": _rotation(argument(2, lambda frequencies: frequencies / 2)),
-    "column bias dropped": _llama(argument(1, torch.zeros_like), r"\.[qkv]_proj$", step="bias"),
     "softmax over queries": Mistake(softmax_as(lambda s: s.softmax(-2)), ATTENTIONS),
     "softmax not normalised": Mistake(
         softmax_as(lambda s: (s - s.amax(-1, keepdim=True)).exp()), ATTENTIONS
     ),
     "softmax in base 2": Mistake(softmax_as(lambda s: (s * 0.6931472).softmax(-1)), ATTENTIONS),
-    "wrong epsilon": Mistake(wrong_epsilon, NORMS, setting="_eps"),
+    "wrong epsilon": Mistake(wrong_epsilon, NORMS, cause="norm-epsilon"),
     "norm subtracts the mean": Mistake(argument(0, lambda x: x - x.mean(-1, keepdim=True)), NORMS),
     "norm weight skipped": Mistake(argument(1, torch.ones_like), NORMS),
-    "norm weight plus one": Mistake(argument(1, lambda weight: weight + 1), NORMS),
+    "norm weight plus one": Mistake(argument(1, lambda weight: weight + 1), NORMS, cause="norm-offset"),
     "norm by mean magnitude": Mistake(absolute_norm, NORMS),
     "residual dropped": Mistake(argument(0, torch.zeros_like), RESIDUALS),
     "residual taken after the norm": Mistake(normed_residual, RESIDUALS),
@@ -197,8 +204,8 @@ MUTATIONS = {
         lambda call, _rng: call.args[0].amax(0), ALL_REDUCES, ranks="all", least_ranks=2
     ),
     "one rank counted twice": Mistake(counted_twice, ALL_REDUCES, ranks="all", least_ranks=2),
-    "stale buffer": Mistake(stale_buffer, LATER_BLOCKS + STALE),
-    "another layer's weights": Mistake(other_weights, f"{LATER_BLOCKS}({PRODUCTS})", step="weight"),
+    "stale buffer": Mistake(stale_buffer, LATER_BLOCKS + STALE, cause="stale-buffer"),
+    "another layer's weights": Mistake(other_weights, f"{LATER_BLOCKS}({PRODUCTS})", step="weight", cause="wrong-weight"),
     "square weight transposed": Mistake(transposed_weight, SQUARE, step="weight"),
     "int8 weights": Mistake(int8_weights, PRODUCTS, step="weight"),
     "clamping": Mistake(clamped, f"{PROJECTIONS}|{ALL_REDUCES}|{RESIDUALS}|{ACTIVATIONS}"),

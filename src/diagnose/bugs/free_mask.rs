@@ -4,21 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use ndarray::{Array1, Array2, Axis, s};
+use ndarray::{Array1, Axis};
 
-use super::attention::attention;
 use super::bug::{Bug, Bugs, Description, boxed};
-use super::lookup::{self, Keys, is_self_attention};
+use super::lookup::{self, Keys};
 use super::mask::CAUSE;
+use super::queries::{self, Head};
 use crate::diagnose::clues::Clues;
-use crate::diagnose::fit::is_fitted;
 use crate::diagnose::passes::Passes;
 use crate::reference::NodeId;
-use crate::replay::{Call, Replay, Step, Value};
+use crate::replay::{Call, Step, Value};
 use crate::support::words::{runs, spans};
 
-/// Wrong queries times keys times columns: past this the fit takes more than a second or two.
-const MOST_WORK: usize = 1 << 27;
 /// A key is shown or hidden only if that lowers the query's squared error by this much, in σ².
 const LEAST_GAIN: f64 = 2.0;
 
@@ -29,96 +26,20 @@ struct FreeMask {
     passes: Arc<Passes>,
 }
 
-/// What one head of one query should have given, and gave.
-struct Head {
-    /// `[keys]`, before they are divided by their sum.
-    weights: Array1<f64>,
-    /// `[keys, D]`: each key's value less the engine's result, over σ. It is 0 at held-out channels.
-    gaps: Array2<f64>,
-}
-
-impl Head {
-    fn sums(&self, is_seen: &[bool]) -> (Array1<f64>, f64) {
-        let seen = Array1::from_iter(is_seen.iter().map(|&is| f64::from(is))) * &self.weights;
-        (seen.dot(&self.gaps), seen.sum())
-    }
-}
-
-/// Where the checkpoint is attention's own result. One head alone would fit many a mask.
 pub fn seeds(clues: &Clues) -> Result<Bugs> {
-    let (step, context) = (clues.step(), clues.context);
-    let (d, length) = (step.head_width(), step.sequence().ids.ncols());
-    let columns: usize = clues
-        .assessment
-        .wrong()
-        .map(|own| own.view.columns.len())
-        .sum();
-    if !is_self_attention(&step)
-        || columns < 2 * d
-        || clues.wrong.len() * length * columns > MOST_WORK
-    {
+    let Some(keys) = queries::keys(clues)? else {
         return Ok(Vec::new());
-    }
-    let plan = step.plan(attention(&step)?, step.visible_keys())?;
-    let keys = Keys::new(&step, &clues.passes)?;
-    let resolve = |&input: &NodeId| Ok(Replay::exact().resolve(context, input)?.remove(0));
-    let inputs: Vec<Value> = step
-        .node()
-        .inputs
-        .iter()
-        .map(resolve)
-        .collect::<Result<_>>()?;
-    let group = inputs[0].rank(0).ncols() / inputs[1].rank(0).ncols();
-
-    let mut heads = BTreeMap::<_, Vec<Head>>::new();
-    for comparison in clues.assessment.wrong() {
-        let view = &comparison.view;
-        let [q, k, v] = [0, 1, 2].map(|i| &**inputs[i].rank(view.ranks[0]));
-        let turned = step.backend.rotate(&plan, [q, k]);
-        let [q, k] = turned.as_ref().map_or([q, k], |[q, k]| [q, k]);
-        for (i, &row) in view.rows.iter().enumerate() {
-            let at @ (b, column) = (row / length, row % length);
-            let Some(query) = keys.query(b, column).filter(|_| clues.wrong.contains(&at)) else {
-                continue;
-            };
-            let places = &keys.places(b)[..query.pass.end];
-            for first in (0..view.columns.len() / d).map(|slot| slot * d) {
-                let head = view.columns[first] / d;
-                let (own, shared) = (head * d..(head + 1) * d, head / group * d);
-                let bias = plan
-                    .biases
-                    .as_ref()
-                    .map(|biases| biases.of(b, head, column));
-                let scores = Array1::from_iter(places.iter().map(|&t| {
-                    let key = k.slice(s![b * length + t, shared..shared + d]);
-                    let score = plan.scale * q.slice(s![row, own.clone()]).dot(&key);
-                    let score = plan
-                        .soft_cap
-                        .map_or(score, |cap| cap * (score / cap).tanh());
-                    f64::from(score + bias.map_or(0.0, |bias| bias[t]))
-                }));
-                let largest = scores.fold(f64::MIN, |a, &b| a.max(b));
-                let gap = |(key, c): (usize, usize)| {
-                    let (value, at) = (v[[b * length + places[key], shared + c]], [i, first + c]);
-                    let gap = (value - view.observed[at]) / comparison.sigma[at];
-                    if is_fitted(i, first + c) {
-                        gap.into()
-                    } else {
-                        0.0
-                    }
-                };
-                heads.entry(at).or_default().push(Head {
-                    weights: (scores - largest).exp(),
-                    gaps: Array2::from_shape_fn((places.len(), d), gap),
-                });
-            }
-        }
-    }
+    };
+    let wrong = Vec::from_iter(clues.wrong.iter().copied());
+    let heads = queries::heads(clues, &keys, &wrong, |query| {
+        let slots = query.slots(0..query.pass.end).into_iter();
+        slots.filter_map(|slot| slot.key).collect()
+    })?;
     let seen = heads.into_iter().filter_map(|((b, column), heads)| {
         Some(((b, column), choose(&heads, keys.query(b, column)?.right)))
     });
     Ok(boxed([FreeMask {
-        site: step.id,
+        site: clues.assessment.id,
         seen: Arc::new(seen.collect()),
         passes: Arc::clone(&clues.passes),
     }]))
@@ -154,7 +75,7 @@ fn improve(heads: &[Head], mut is_seen: Vec<bool>) -> (f64, Vec<bool>) {
         let mut changed = Array1::<f64>::zeros(is_seen.len());
         left = 0.0;
         for head in heads {
-            let (sum, total) = head.sums(&is_seen);
+            let (sum, total) = head.sums((0..is_seen.len()).filter(|&key| is_seen[key]));
             left += sum.dot(&sum) / (total * total);
             for (key, gap) in head.gaps.axis_iter(Axis(0)).enumerate() {
                 let weight = head.weights[key] * if is_seen[key] { -1.0 } else { 1.0 };

@@ -49,7 +49,7 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
 
 /// For each head, its source in the candidate that is closest there.
 fn best_by_head(clues: &Clues, candidates: Vec<HeadMap>) -> Result<HeadMap> {
-    let (step, target) = (clues.step(), Target::new(clues.assessment));
+    let (step, target) = (clues.step(), Target::new(clues.probe()));
     let mut best = candidates[0].clone();
     best.sources = (0..best.sources.len())
         .map(|head| best.right(&step, head))
@@ -57,7 +57,7 @@ fn best_by_head(clues: &Clues, candidates: Vec<HeadMap>) -> Result<HeadMap> {
     let mut least = vec![f64::INFINITY; best.sources.len()];
     for candidate in [best.clone()].into_iter().chain(candidates) {
         let hypothesis = Hypothesis::new(Arc::new(candidate.clone()), vec![step.id]);
-        let value = &replay_exactly(clues.context, step.id, &[&hypothesis])?[0];
+        let value = &replay_exactly(clues.context, clues.probe(), &[&hypothesis])?[0];
         for (head, left) in target
             .by_head(value, least.len(), step.head_width())
             .into_iter()

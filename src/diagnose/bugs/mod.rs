@@ -4,11 +4,13 @@
 //! they serve any engine. docs/faults.md gives the formulas.
 
 pub mod attention;
+pub mod block_table;
 pub mod borrowed;
 mod bug;
 pub mod cache;
 pub mod columns;
 pub mod cuts;
+pub mod foreign_slot;
 pub mod free_mask;
 pub mod frequencies;
 pub mod gate_up;
@@ -21,6 +23,7 @@ pub mod mixture;
 pub mod norm;
 pub mod norm_variants;
 pub mod positions;
+mod queries;
 pub mod reduce;
 pub mod rotary;
 pub mod row_bias;

@@ -1,4 +1,4 @@
-//! Norms with another epsilon, taken shard by shard, or whose squares overflow.
+//! Norms with another epsilon or offset, taken shard by shard, or whose squares overflow.
 
 use anyhow::Result;
 use ndarray::{Axis, s};
@@ -18,6 +18,8 @@ pub fn seeds(clues: &Clues) -> Bugs {
     let parts = std::collections::BTreeSet::from([clues.context.ranks(), 2, 4, 8]);
     let fixed = [
         Wrong::Epsilon(1e-12),
+        Wrong::Offset(1.0),
+        Wrong::Offset(-1.0),
         Wrong::Factor(0.9),
         Wrong::Factor(1.1),
         Wrong::Overflow { of_sum: false },
@@ -32,6 +34,8 @@ enum Wrong {
     /// One factor on the result. It has no name, and where it fits as well, rows are too alike to
     /// prove an epsilon.
     Factor(f64),
+    /// Added to the weight.
+    Offset(f32),
     Shards(usize),
     /// A square, or their sum, is infinite in f16, which leaves a row of zeros.
     Overflow {
@@ -43,6 +47,7 @@ impl Bug for Wrong {
     fn cause(&self) -> &'static str {
         match self {
             Self::Epsilon(_) => "norm-epsilon",
+            Self::Offset(_) => "norm-offset",
             Self::Factor(_) => UNEXPLAINED,
             Self::Shards(_) => "partial-norm",
             Self::Overflow { .. } => overflow::CAUSE,
@@ -66,6 +71,7 @@ impl Bug for Wrong {
         let mut norm = step.norm(step.weight()?)?;
         match *self {
             Self::Epsilon(epsilon) => norm.epsilon = epsilon as f32,
+            Self::Offset(by) => norm.gain += by,
             Self::Factor(factor) => norm.gain *= factor as f32,
             _ => {}
         }
@@ -132,6 +138,13 @@ impl Bug for Wrong {
                 "See that each norm takes its epsilon from the model's config, and not a default.",
             ),
             Self::Factor(factor) => (format!("scales the norm by {}", free::in_words(factor)), ""),
+            Self::Offset(by) => (
+                format!(
+                    "multiplies by a weight that is {} by 1 in every channel",
+                    if by > 0.0 { "too large" } else { "too small" }
+                ),
+                "Gemma's norms multiply by 1 + weight, and others by the weight. See that the converter, the loader and the kernel add that 1 just as often as the model does.",
+            ),
             Self::Shards(parts) => (
                 format!("normalises each of {parts} shards of a row by its own mean square"),
                 "The norm needs the whole row: do not shard it, or all-reduce its sum of squares.",

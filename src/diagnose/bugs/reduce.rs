@@ -22,7 +22,7 @@ pub fn all(ranks: usize) -> Bugs {
         EarlyResidual::InPartial,
         EarlyResidual::Summed,
     ];
-    [boxed(sums), boxed(residuals)].concat()
+    [boxed(sums), boxed(residuals), boxed([Unsharded])].concat()
 }
 
 #[derive(Clone, Copy)]
@@ -132,6 +132,46 @@ impl Bug for Sum {
 
     fn rarity(&self) -> usize {
         usize::from(matches!(self, Self::Missing(Some(_)) | Self::OnlyOn(_)))
+    }
+}
+
+/// A layer that every rank holds whole, and that is all-reduced all the same.
+struct Unsharded;
+
+impl Bug for Unsharded {
+    fn cause(&self) -> &'static str {
+        Sum::Doubled.cause()
+    }
+
+    fn applies(&self, step: &Step) -> bool {
+        matches!(step.node().op, Op::RowLinear { .. })
+    }
+
+    fn suits(&self, graph: &Graph, sites: &[NodeId]) -> bool {
+        Sum::Doubled.suits(graph, sites)
+    }
+
+    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
+        let whole = |(terms, call): (Value, &Call)| {
+            let terms = Vec::from_iter((0..step.ranks()).map(|rank| &**terms.rank(rank)));
+            Value::shared(sum(&terms, call.jitter))
+        };
+        Ok(step.run(calls)?.into_iter().zip(calls).map(whole).collect())
+    }
+
+    fn describe(&self, step: &Step) -> Description {
+        Description::of_all_ranks(
+            step,
+            format!(
+                "Every rank computes the whole product in place of its own term, so the all-reduce counts it {} times.",
+                step.ranks()
+            ),
+            "Shard this layer's weights, or leave out the all-reduce after it.",
+        )
+    }
+
+    fn rarity(&self) -> usize {
+        2
     }
 }
 

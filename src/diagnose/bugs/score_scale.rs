@@ -80,7 +80,7 @@ struct ByHead(Vec<f64>);
 impl ByHead {
     /// Heads do not meet before the checkpoint, so one replay tries a factor for each.
     fn fit(clues: &Clues) -> Result<Self> {
-        let (step, target) = (clues.step(), Target::new(clues.assessment));
+        let (step, target) = (clues.step(), Target::new(clues.probe()));
         let heads = attention(&step)?.heads;
         let mut best = vec![(f64::INFINITY, 1.0); heads];
         let mut try_factors = |factors: &dyn Fn(f64) -> Vec<f64>| {
@@ -88,7 +88,7 @@ impl ByHead {
             for i in 0..tried[0].len() {
                 let bug = Self(tried.iter().map(|factors| factors[i]).collect());
                 let hypothesis = Hypothesis::new(Arc::new(bug), vec![step.id]);
-                let value = &replay_exactly(clues.context, step.id, &[&hypothesis])?[0];
+                let value = &replay_exactly(clues.context, clues.probe(), &[&hypothesis])?[0];
                 let left = target.by_head(value, heads, step.head_width());
                 for head in 0..heads {
                     if left[head] < best[head].0 {

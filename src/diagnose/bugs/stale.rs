@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
+use ndarray::Axis;
 
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::diagnose::clues::Clues;
@@ -35,6 +36,11 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
             id,
         };
         seeds.extend(runs.iter().map(|run| of(source, how, run.clone())));
+    }
+    if (clues.own_passes().iter()).any(|pass| pass.columns.start > 0) {
+        let site = clues.assessment.id;
+        let sources = [Other::Previous, Other::Next, Other::FirstStep];
+        seeds.extend(sources.map(|other| of(Source::Pass { site, other }, How::Held, WHOLE)));
     }
     // A reproducer has only the weights that its finding rests on.
     let can_replay = |id: NodeId| {
@@ -148,6 +154,37 @@ enum Source {
     },
     /// At an all-reduce, the one before it.
     LastSum,
+    /// The same node in another pass.
+    Pass {
+        site: NodeId,
+        other: Other,
+    },
+}
+
+#[derive(Clone, Copy)]
+enum Other {
+    Previous,
+    Next,
+    FirstStep,
+}
+
+impl Other {
+    /// The token, as a row of `B·T`, that has the place of `row` in this pass's buffer.
+    fn token(self, passes: &Passes, step: &Step, row: usize) -> Option<usize> {
+        let (index, all) = (place(passes, step, row).0, &passes.0[step.node().sequence]);
+        let of_request = all.row(row / all.ncols());
+        let own = &of_request[row % all.ncols()];
+        let other = match self {
+            Self::Previous => of_request.get(own.columns.start.checked_sub(1)?),
+            Self::Next => of_request.get(own.columns.end),
+            Self::FirstStep => of_request
+                .iter()
+                .find(|pass| pass.is_cached && own.is_cached),
+        };
+        let columns = &other?.columns;
+        let (b, t) = (index / columns.len(), columns.start + index % columns.len());
+        (b < all.nrows()).then(|| b * all.ncols() + t)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -192,7 +229,8 @@ impl Bug for Stale {
     }
 
     fn applies(&self, step: &Step) -> bool {
-        self.extra_input(step.graph, step.id).is_some()
+        matches!(self.source, Source::Pass { site, .. } if site == step.id)
+            || self.extra_input(step.graph, step.id).is_some()
     }
 
     fn extra_input(&self, graph: &Graph, at: NodeId) -> Option<NodeId> {
@@ -202,6 +240,7 @@ impl Bug for Stale {
         };
         match self.source {
             Source::Node { site, id } => (site == at).then_some(id),
+            Source::Pass { .. } => None,
             Source::LastSum if !is_sum(&at) => None,
             Source::LastSum => (0..at).rfind(is_sum).map(|id| match self.how {
                 How::Term(_) => graph.nodes[id].inputs[0],
@@ -214,6 +253,11 @@ impl Bug for Stale {
         let earlier = step.node().inputs.len();
         let rights = run_rightly(step, calls)?;
         let wrongs = match self.how {
+            _ if let Source::Pass { other, .. } = self.source => {
+                let token = |row| other.token(&self.passes, step, row).unwrap_or(row);
+                let rows = Vec::from_iter((0..step.sequence().ids.len()).map(token));
+                Vec::from_iter((rights.iter()).map(|right| right.map(|x| x.select(Axis(0), &rows))))
+            }
             How::Held => Vec::from_iter(calls.iter().map(|call| call.inputs[earlier].clone())),
             How::Added => Vec::from_iter(calls.iter().zip(&rights).map(|(call, right)| {
                 let terms = [right.clone(), call.inputs[earlier].clone()];
@@ -266,15 +310,22 @@ impl Bug for Stale {
     }
 
     fn describe(&self, step: &Step) -> Description {
-        let source = self
-            .extra_input(step.graph, step.id)
-            .map_or("", |id| step.graph.nodes[id].name());
+        let source = match self.source {
+            Source::Pass { other, .. } => match other {
+                Other::Previous => "the previous pass's values",
+                Other::Next => "the next pass's values",
+                Other::FirstStep => "the first cached step's values",
+            },
+            _ => {
+                (self.extra_input(step.graph, step.id)).map_or("", |id| step.graph.nodes[id].name())
+            }
+        };
         let part = match self.run == WHOLE {
             true => "the whole buffer".to_owned(),
             false => format!("{} of each pass's buffer", free::span("element", &self.run)),
         };
         let does = match self.how {
-            How::Held => format!("still has {source} in {part}"),
+            How::Held => format!("has {source} in {part}"),
             How::Added => format!("adds its result to {source}, in {part}"),
             How::Term(rank) => format!(
                 "sums rank {}'s earlier term, {source}, in {part}",

@@ -14,8 +14,9 @@ use anyhow::Result;
 
 use super::clues::Clues;
 use super::confinement::{Confinement, Tokens};
+use super::costs::Costs;
 use super::hypothesis::{Hypothesis, distance, replay_exactly};
-use super::search::{Costs, Fit, Outcome};
+use super::search::{Fit, Outcome};
 use crate::judge::UNEXPLAINED;
 use crate::replay::{Recorded, Replay};
 pub use misfit::{Misfit, Target, is_fitted};
@@ -57,8 +58,8 @@ pub fn fit(
 ) -> Result<Outcome> {
     let mut fitter = Fitter {
         clues,
-        target: Target::new(clues.assessment),
-        costs: Costs::new(clues.context, clues.assessment),
+        target: Target::new(clues.probe()),
+        costs: Costs::new(clues.context, clues.probe()),
         tokens: Tokens::suggested(clues),
         budget: budget / 2.0,
         outcome: Outcome::default(),
@@ -128,15 +129,19 @@ fn closest(mut proved: Vec<(Misfit, Fit)>) -> Vec<Fit> {
 impl Fitter<'_> {
     /// Those that the budget reaches, and that change the tensor.
     fn replay(&mut self, hypotheses: Vec<Hypothesis>) -> Result<Vec<Lead>> {
-        let (context, assessment) = (self.clues.context, self.clues.assessment);
-        let capacity = Replay::capacity(context, assessment.stretch.nodes.iter().copied());
+        let (context, assessment) = (self.clues.context, self.clues.probe());
+        let capacity = Replay::capacity(
+            context,
+            assessment.stretch.nodes.iter().copied(),
+            assessment.sample.as_ref(),
+        );
         let mut leads = Vec::new();
         for batch in hypotheses.chunks(capacity) {
             if self.outcome.spent > self.budget {
                 self.outcome.untried += batch.len();
                 continue;
             }
-            let values = replay_exactly(context, assessment.id, &Vec::from_iter(batch))?;
+            let values = replay_exactly(context, assessment, &Vec::from_iter(batch))?;
             for (hypothesis, value) in batch.iter().zip(values) {
                 self.outcome.tried += 1;
                 self.outcome.spent += self.costs.of(hypothesis);
@@ -247,8 +252,8 @@ impl Fitter<'_> {
     }
 
     fn prove(&mut self, lead: Lead) -> Result<Option<(Misfit, Fit)>> {
-        let (context, assessment) = (self.clues.context, self.clues.assessment);
-        let value = replay_exactly(context, assessment.id, &[&lead.hypothesis])?.remove(0);
+        let (context, assessment) = (self.clues.context, self.clues.probe());
+        let value = replay_exactly(context, assessment, &[&lead.hypothesis])?.remove(0);
         let Some(distance) = distance(assessment, &value) else {
             return Ok(None);
         };

@@ -56,6 +56,8 @@ pub enum Bug {
         over_part: bool,
     },
     NormEpsilon(f32),
+    /// 1 is added to a norm's weight where the model adds none, or the reverse.
+    NormOffset,
     TokenSelection(Selection),
     RanksDisagree {
         rank: Option<usize>,

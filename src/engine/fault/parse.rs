@@ -227,6 +227,7 @@ pub const CAUSES: &[(&str, Reader)] = &[
         let value = keys.real("value", "of 0 or more", |value| value >= 0.0)?;
         Ok(Bug::NormEpsilon(value.unwrap_or(1.0) as f32))
     }),
+    ("norm-offset", |_| Ok(Bug::NormOffset)),
     ("token-selection", |keys| {
         let ways = [
             ("offset", Selection::Offset),

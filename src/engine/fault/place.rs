@@ -143,7 +143,7 @@ impl Place {
             (Self::Embedding(_), Bug::VocabMask(_))
             | (
                 Self::Norm(_) | Self::PostNorm(_) | Self::FinalNorm(_),
-                Bug::PartialNorm { .. } | Bug::NormEpsilon(_),
+                Bug::PartialNorm { .. } | Bug::NormEpsilon(_) | Bug::NormOffset,
             )
             | (Self::Gate(_), Bug::GateUpSwapped)
             | (Self::Reduce(_), Bug::Reduce(_))

@@ -36,9 +36,11 @@ fn norm<D: Device>(
     let own = rank.share(width);
     let operation = |bugs: &[Bug]| {
         let (mut epsilon, mut covered, mut is_over_part) = (norm.description.epsilon, None, false);
+        let mut offset = norm.description.offset;
         for bug in bugs {
             match *bug {
                 Bug::NormEpsilon(value) => epsilon = value,
+                Bug::NormOffset => offset = 1.0 - offset,
                 Bug::PartialNorm {
                     channels,
                     over_part,
@@ -51,7 +53,7 @@ fn norm<D: Device>(
                 divisor: if is_over_part { channels.len() } else { width },
                 channels,
                 epsilon,
-                offset: norm.description.offset,
+                offset,
             };
             device.norm(x, &norm.weight, &operands)
         };

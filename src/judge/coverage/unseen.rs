@@ -10,7 +10,7 @@ use crate::judge::statistics::Assessment;
 use crate::model::rope::Scaling;
 use crate::outcome::Status;
 use crate::reference::{Graph, NodeId, Op};
-use crate::replay::{Call, OpOverride, Recorded, Replay, ReplayVariant, Step, Value};
+use crate::replay::{Call, OpOverride, Recorded, ReplayVariant, Step, Value};
 use crate::support::words::figure;
 
 /// A rotation is probed in the first block of each of this many parts of the model.
@@ -158,7 +158,8 @@ impl Unseen {
 }
 
 fn shows(context: &ReplayContext, assessment: &Assessment, bug: Bug, spacing: f64) -> Result<bool> {
-    let graph = context.graph;
+    let (graph, sampled) = (context.graph, assessment.on_spread(context));
+    let assessment = sampled.as_ref().unwrap_or(assessment);
     let probes = [true, false].map(|is_on| Probe {
         graph,
         bug,
@@ -171,7 +172,7 @@ fn shows(context: &ReplayContext, assessment: &Assessment, bug: Bug, spacing: f6
         seed: None,
         change: Some(probe),
     });
-    let values = Replay::new(variants.collect()).compute(context, assessment.id)?;
+    let values = (assessment.replay(variants.collect())).compute(context, assessment.id)?;
     Ok(assessment.comparisons.iter().any(|comparison| {
         let (view, expected) = (&comparison.view, &*comparison.expected);
         let right = values.get(1).map(|right| view.of(right));

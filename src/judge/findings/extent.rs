@@ -158,6 +158,10 @@ pub fn symptom(context: &ReplayContext, assessment: &Assessment) -> String {
         (Test::Truncation, _) => {
             "The values are cut off toward zero, not rounded to the nearest.".to_owned()
         }
+        (Test::ScoreScale, _) => {
+            "The error is that of another factor on attention's scores, which rounding does not make."
+                .to_owned()
+        }
         (Test::Bias, _) => format!(
             "The values are {} too {}, where rounding explains a bias of {}.",
             percent(worst.scores.bias.abs()),

@@ -1,23 +1,21 @@
 //! Decides whether rounding explains one checkpoint.
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use ndarray::Zip;
 use rayon::prelude::*;
 
-use super::noise::{Deviations, Measurement, NoiseEstimator};
+use super::assessment::{Assessment, Comparison, FEW_TOKENS};
+use super::noise::{Deviations, NoiseEstimator};
 use super::routing::{self, Margins};
 use super::scores::Scores;
-use super::sums::{self, relative_gap};
-use super::truncation::{self, Sawtooth};
+use super::trial::{Trial, truncatable};
 use super::view::View;
+use super::{sampling, score_scale, sums};
 use crate::judge::context::{ReplayContext, Stretch};
 use crate::outcome::Status;
-use crate::reference::{AxisKind, Matrix, NodeId, Op, Placement};
-use crate::replay::{Along, OpOverride, Recorded, Replay, ReplayVariant, Value, unit_roundoff};
-use crate::support::dtype::Dtype;
-use crate::support::simd;
+use crate::reference::{AxisKind, NodeId, Op, Placement};
+use crate::replay::{
+    Along, OpOverride, Recorded, Replay, ReplayVariant, Sample, Value, unit_roundoff,
+};
 
 /// Rounded replays that every checkpoint gets.
 const SCREENING: usize = 4;
@@ -26,142 +24,41 @@ const MEASURING: usize = 16;
 const CALIBRATING: usize = 24;
 /// Above this relative noise errors no longer add up simply, and a screen cannot be trusted.
 const SCREENING_CEILING: f64 = 0.02;
-/// A stretch on which a relative error this large could pass is unjudged.
-pub const CEILING: f64 = 0.5;
 /// Columns that share an estimate of σ, where they do not form heads.
 const GROUP: usize = 64;
 /// Partial sums this many times the noise off are cut another way, if their total is right.
 const RECUT: f64 = 10.0;
-/// A checkpoint is unjudged if near ties leave under this share of its tokens. No more than this
-/// share is put down to ties that cannot be seen.
-const FEW_TOKENS: f64 = 0.25;
-
-/// The test that a view did worst in.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Test {
-    Finite,
-    Norm,
-    Element,
-    Bias,
-    Truncation,
-    /// Of experts, by its margin.
-    Choice,
-}
-
-/// One view against the replay.
-pub struct Comparison {
-    pub view: View,
-    pub expected: Arc<Matrix>,
-    /// Infinite at the elements that cannot be compared.
-    pub sigma: Matrix,
-    pub scores: Scores,
-    pub limits: Scores,
-    pub status: Status,
-    pub test: Test,
-    pub error_over_noise: Option<f64>,
-    /// Relative L2 sizes.
-    pub error: Option<f64>,
-    pub noise: Option<f64>,
-}
-
-impl Comparison {
-    /// About the smallest relative error, spread over the tensor, that would have failed.
-    pub fn detectable(&self) -> Option<f64> {
-        self.noise.map(|noise| noise * self.limits.rms)
-    }
-
-    /// Whether `x`, in the engine's place, would pass the tests of size.
-    pub fn would_pass(&self, x: &Matrix) -> bool {
-        let scores = sums::scores(x.view(), &self.expected, &self.sigma);
-        scores.over(self.limits).largest() <= 1.0
-    }
-
-    fn is_off_at_few_rows(&self) -> bool {
-        let z = self.z(&self.view.observed);
-        let is_off = |row: ndarray::ArrayView1<f32>| {
-            let rms = f64::from(row.dot(&row) / row.len() as f32).sqrt();
-            rms > 2.0 * self.limits.rms || row.iter().any(|z| f64::from(z.abs()) > self.limits.peak)
-        };
-        let off = z.rows().into_iter().filter(|&row| is_off(row)).count();
-        self.test != Test::Finite && off > 0 && off as f64 <= (FEW_TOKENS * z.nrows() as f64).ceil()
-    }
-
-    /// `(x − expected)/σ`, 0 where there is no σ and infinite where `x` is not finite.
-    pub fn z(&self, x: &Matrix) -> Matrix {
-        Zip::from(x)
-            .and(&*self.expected)
-            .and(&self.sigma)
-            .map_collect(|&x, &r, &sigma| match (sigma.is_finite(), x.is_finite()) {
-                (false, _) => 0.0,
-                (true, false) => f32::INFINITY,
-                (true, true) => (x - r) / sigma,
-            })
-    }
-}
-
-/// How a checkpoint compares with its replay, rank by rank.
-pub struct Assessment {
-    pub id: NodeId,
-    pub stretch: Stretch,
-    pub comparisons: Vec<Comparison>,
-    /// The tokens that were left out, since rounding may have sent them to other experts.
-    pub near_ties: usize,
-    /// A few tokens are off, after a choice that replay cannot see into.
-    pub may_have_tied: bool,
-}
-
-impl Assessment {
-    pub fn wrong(&self) -> impl Iterator<Item = &Comparison> + Clone {
-        self.comparisons
-            .iter()
-            .filter(|comparison| comparison.status == Status::Wrong)
-    }
-
-    /// The wrong comparison that is furthest off.
-    pub fn worst(&self) -> Option<&Comparison> {
-        let severity =
-            |comparison: &Comparison| comparison.error_over_noise.unwrap_or(f64::INFINITY);
-        self.wrong()
-            .max_by(|a, b| severity(a).total_cmp(&severity(b)))
-    }
-
-    pub fn status(&self) -> Option<Status> {
-        self.comparisons
-            .iter()
-            .map(|comparison| comparison.status)
-            .max()
-    }
-
-    /// The worst rank's; `None` if one has no finite error.
-    pub fn error_over_noise(&self) -> Option<f64> {
-        let compared = self
-            .comparisons
-            .iter()
-            .filter(|comparison| comparison.status != Status::Inherited);
-        compared
-            .map(|comparison| comparison.error_over_noise)
-            .try_fold(0.0, |worst: f64, ratio| Some(worst.max(ratio?)))
-    }
-}
 
 /// An exact replay and many rounded ones, of which most run only when a checkpoint is in doubt.
 pub struct Comparator<'m> {
+    change: Option<&'m dyn OpOverride>,
+    /// For checkpoints whose noise is measured on a sample.
+    exact: Replay<'m>,
     first: Replay<'m>,
     rest: Vec<Replay<'m>>,
     /// Elements in the whole trace: the more there are, the larger the largest error.
     elements: usize,
 }
 
-/// A view with what is known of its noise so far.
-struct Trial {
-    view: View,
-    expected: Arc<Matrix>,
-    measured: Measurement,
-    sawtooth: Option<Sawtooth>,
-}
-
 impl<'m> Comparator<'m> {
     pub fn new(context: &ReplayContext, change: Option<&'m dyn OpOverride>) -> Self {
+        Self::with(context, change, None)
+    }
+
+    /// For one checkpoint.
+    pub(super) fn on(
+        context: &ReplayContext,
+        change: Option<&'m dyn OpOverride>,
+        sample: Sample,
+    ) -> Self {
+        Self::with(context, change, Some(sample))
+    }
+
+    fn with(
+        context: &ReplayContext,
+        change: Option<&'m dyn OpOverride>,
+        sample: Option<Sample>,
+    ) -> Self {
         let rounded = (0..MEASURING + CALIBRATING).map(|seed| ReplayVariant {
             seed: Some(seed as u64),
             change,
@@ -171,15 +68,27 @@ impl<'m> Comparator<'m> {
             .chain(rounded)
             .collect();
         let (first, rest) = variants.split_at(1 + SCREENING);
-        let capacity = Replay::capacity(context, 0..context.graph.nodes.len());
+        let capacity = Replay::capacity(context, 0..context.graph.nodes.len(), sample.as_ref());
+        let replay = |variants: &[_]| Replay::new(variants.to_vec()).on(sample.clone());
         Self {
-            first: Replay::sharing_products(first.to_vec()),
-            rest: rest
-                .chunks(capacity)
-                .map(|variants| Replay::new(variants.to_vec()))
-                .collect(),
+            change,
+            exact: replay(&first[..1]),
+            first: Replay::sharing_products(first.to_vec()).on(sample.clone()),
+            rest: rest.chunks(capacity).map(replay).collect(),
             elements: context.recording.elements,
         }
+    }
+
+    /// Shows `visit` a checkpoint in each of the rounded replays that share no product.
+    pub(super) fn each_rounded(
+        context: &ReplayContext,
+        assessment: &Assessment,
+        mut visit: impl FnMut(&Value),
+    ) -> Result<()> {
+        for mut replay in Self::with(context, None, assessment.sample.clone()).rest {
+            (replay.compute(context, assessment.id)?.iter()).for_each(&mut visit);
+        }
+        Ok(())
     }
 
     pub fn assess(&mut self, context: &ReplayContext, id: NodeId) -> Result<Assessment> {
@@ -190,7 +99,7 @@ impl<'m> Comparator<'m> {
         &mut self,
         context: &ReplayContext,
         id: NodeId,
-        along: Option<&mut Along>,
+        mut along: Option<&mut Along>,
     ) -> Result<Assessment> {
         let stretch = context.stretch(id);
         let mut is_tainted = false;
@@ -202,6 +111,75 @@ impl<'m> Comparator<'m> {
         {
             is_tainted |= !context.recording.is_finite(input)?;
         }
+        let pieces = context.record(id).and_then(|record| record.ranks.first());
+        let tokens = pieces.map_or(0, |(_, pieces)| context.recording.rows(id, pieces).len());
+        let is_long = tokens >= sampling::LEAST_TOKENS
+            && !is_tainted
+            && Sample::fits(context, &stretch.nodes).is_some();
+        let sampled = match is_long {
+            true => self.compare_long(context, &stretch, id, along.as_deref_mut())?,
+            false => None,
+        };
+        let mut assessment = match sampled {
+            Some(comparisons) => Assessment {
+                id,
+                stretch,
+                comparisons,
+                near_ties: 0,
+                may_have_tied: false,
+                sample: None,
+            },
+            None => self.assess_whole(context, stretch, id, along, is_tainted)?,
+        };
+        if self.change.is_none() {
+            score_scale::test(context, &mut assessment)?;
+        }
+        Ok(assessment)
+    }
+
+    fn compare_long(
+        &mut self,
+        context: &ReplayContext,
+        stretch: &Stretch,
+        id: NodeId,
+        along: Option<&mut Along>,
+    ) -> Result<Option<Vec<Comparison>>> {
+        let (exact, shards) = rayon::join(
+            || self.exact.compute_along(context, id, along),
+            || context.recording.shards(id),
+        );
+        let (exact, at) = (exact?.remove(0), (id, &stretch.nodes[..]));
+        let compare = |views: &[View]| sampling::compare(context, self.change, at, &exact, views);
+        let Some(comparisons) = compare(&View::all(context, id, &shards?, &exact))? else {
+            return Ok(None);
+        };
+        let total = match total_to_try(context, id, &comparisons) {
+            Some(total) => compare(&[total])?,
+            None => None,
+        };
+        let is_right = |total: &Vec<Comparison>| total[0].status == Status::Ok;
+        Ok(Some(total.filter(is_right).unwrap_or(comparisons)))
+    }
+
+    /// Of views of the comparator's sample.
+    pub(super) fn compare_sample(
+        mut self,
+        context: &ReplayContext,
+        id: NodeId,
+        views: Vec<View>,
+    ) -> Result<Vec<Comparison>> {
+        let first = self.first.compute(context, id)?;
+        self.compare(context, id, &first, views, false)
+    }
+
+    fn assess_whole(
+        &mut self,
+        context: &ReplayContext,
+        stretch: Stretch,
+        id: NodeId,
+        along: Option<&mut Along>,
+        is_tainted: bool,
+    ) -> Result<Assessment> {
         let ties = self.near_ties(context, &stretch)?;
         let is_choice = context.graph.nodes[id].op == Op::Choose;
         let margins = is_choice.then(|| self.margins(context, id)).transpose()?;
@@ -227,27 +205,9 @@ impl<'m> Comparator<'m> {
             None => self.compare(context, id, &first, views, is_tainted)?,
         };
 
-        let is_far_off =
-            |comparison: &Comparison| comparison.scores.rms > RECUT * comparison.limits.rms;
-        if context.graph.nodes[id].placement == Placement::Partial
-            && context.ranks() > 1
-            && comparisons.iter().any(is_far_off)
-        {
-            let views: Vec<&View> = comparisons
-                .iter()
-                .map(|comparison| &comparison.view)
-                .collect();
-            let total = self.compare(
-                context,
-                id,
-                &first,
-                View::total(context, &views).into_iter().collect(),
-                is_tainted,
-            )?;
-            if total
-                .first()
-                .is_some_and(|total| total.status == Status::Ok)
-            {
+        if let Some(total) = total_to_try(context, id, &comparisons) {
+            let total = self.compare(context, id, &first, vec![total], is_tainted)?;
+            if total[0].status == Status::Ok {
                 comparisons = total;
             }
         }
@@ -274,6 +234,7 @@ impl<'m> Comparator<'m> {
             comparisons,
             near_ties,
             may_have_tied,
+            sample: None,
         })
     }
 
@@ -343,11 +304,8 @@ impl<'m> Comparator<'m> {
     ) -> Result<Vec<Comparison>> {
         let unit = unit_roundoff(context.precision_of(id));
         let least = Scores::least_limits(unit, self.elements);
-        let heads = context.graph.axis(id).filter(|axis| {
-            axis.kind == AxisKind::Heads && context.graph.nodes[id].placement == Placement::Split
-        });
         let estimator = NoiseEstimator {
-            group: heads.map_or(GROUP, |axis| axis.unit_width),
+            group: group_width(context, id),
             unit,
             is_tainted,
         };
@@ -355,12 +313,8 @@ impl<'m> Comparator<'m> {
             let expected = view.share(&first[0]);
             let parts = Vec::from_iter(first[1..].iter().map(|value| view.part(value)));
             let rounded = Vec::from_iter(parts.iter().map(|part| part.view()));
-            Trial {
-                measured: estimator.measure(&view.observed, &expected, None, &rounded),
-                view,
-                expected,
-                sawtooth: None,
-            }
+            let measured = estimator.measure(&view.observed, &expected, None, &rounded);
+            Trial::new(view, expected, measured)
         };
         let mut trials: Vec<Trial> = views.into_par_iter().map(screen).collect();
         let dtype = truncatable(context);
@@ -423,70 +377,20 @@ impl<'m> Comparator<'m> {
     }
 }
 
-/// The format in which truncation would be a finding. In f32 it never is.
-fn truncatable(context: &ReplayContext) -> Dtype {
-    match context.cuts_toward_zero() {
-        true => Dtype::F32,
-        false => context.precision.storage(),
-    }
+/// The columns that share an estimate of σ.
+pub fn group_width(context: &ReplayContext, id: NodeId) -> usize {
+    let heads = context.graph.axis(id).filter(|axis| {
+        axis.kind == AxisKind::Heads && context.graph.nodes[id].placement == Placement::Split
+    });
+    heads.map_or(GROUP, |axis| axis.unit_width)
 }
 
-impl Trial {
-    fn suspect_sawtooth(&self, dtype: Dtype) -> Option<Sawtooth> {
-        let (observed, sigma) = (&self.view.observed, &self.measured.sigma);
-        Sawtooth::suspect(observed, &self.expected, sigma, dtype)
-    }
-
-    fn conclude(self, context: &ReplayContext, limits: Scores) -> Comparison {
-        let (view, expected) = (self.view, self.expected);
-        let Measurement {
-            sigma,
-            noise,
-            scores,
-            ..
-        } = self.measured;
-        let (observed, over) = (&*view.observed, scores.over(limits));
-        let truncated = truncation::bit_for_bit(observed, &expected, truncatable(context))
-            .or_else(|| self.sawtooth?.evidence());
-        // The test that describes the error best comes first: any large error fails the others too.
-        let failed = [
-            (Test::Truncation, truncated.unwrap_or(0.0)),
-            (Test::Norm, over.rms),
-            (Test::Bias, over.bias),
-        ];
-        let test = failed
-            .into_iter()
-            .find(|(_, ratio)| *ratio > 1.0)
-            .map_or(Test::Element, |(test, _)| test);
-        let ratio = over.largest().max(truncated.unwrap_or(0.0));
-
-        let is_finite = observed.as_slice().is_some_and(simd::all_finite)
-            || Zip::from(observed)
-                .and(&sigma)
-                .all(|x, sigma| x.is_finite() || !sigma.is_finite());
-        let (status, test, error_over_noise) = if !is_finite {
-            (Status::Wrong, Test::Finite, None)
-        } else if !sigma.iter().any(|sigma| sigma.is_finite()) {
-            (Status::Inherited, Test::Finite, None)
-        } else if ratio > 1.0 {
-            (Status::Wrong, test, Some(ratio))
-        } else if noise.is_some_and(|noise| noise * limits.rms > CEILING) {
-            (Status::Unjudged, test, Some(ratio))
-        } else {
-            (Status::Ok, test, Some(ratio))
-        };
-        let error = relative_gap(observed.view(), expected.view());
-        Comparison {
-            view,
-            expected,
-            sigma,
-            scores,
-            limits,
-            status,
-            test,
-            error_over_noise,
-            error,
-            noise,
-        }
-    }
+/// The total of partial sums that are far off.
+fn total_to_try(context: &ReplayContext, id: NodeId, comparisons: &[Comparison]) -> Option<View> {
+    let is_far_off = |own: &Comparison| own.scores.rms > RECUT * own.limits.rms;
+    let may_be_recut = context.graph.nodes[id].placement == Placement::Partial
+        && context.ranks() > 1
+        && comparisons.iter().any(is_far_off);
+    let views = Vec::from_iter(comparisons.iter().map(|own| &own.view));
+    may_be_recut.then(|| View::total(context, &views))?
 }

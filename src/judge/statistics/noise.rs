@@ -10,7 +10,7 @@ use crate::replay::row_slices;
 use crate::support::simd::{self, vectorised};
 
 /// Keeps z finite where every replay gives exactly 0.
-const LEAST_SIGMA: f32 = 1e-18;
+pub const LEAST_SIGMA: f32 = 1e-18;
 
 /// The squared deviations of rounded replays from the exact one.
 pub struct Deviations {

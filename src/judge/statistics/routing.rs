@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ndarray::{ArrayView1, Axis};
 
-use super::comparator::{Comparison, Test};
+use super::assessment::{Comparison, Test};
 use super::scores::{Scores, root_mean_square};
 use super::view::View;
 use crate::judge::context::{ReplayContext, Stretch};

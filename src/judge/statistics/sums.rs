@@ -132,6 +132,22 @@ pub fn scores(x: ArrayView2<f32>, exact: &Matrix, sigma: &Matrix) -> Scores {
     total([x.view(), exact.view(), sigma.view()], ScoreSums::of_row).scores()
 }
 
+/// The same for each row, of `[x, exact, sigma]`. One that is not finite has an infinite peak.
+pub fn scores_by_row(matrices: [ArrayView2<f32>; 3]) -> Vec<Scores> {
+    let width = matrices[0].ncols();
+    let of_band = |rows: &[[&[f32]; 3]]| {
+        let mut scratch = Scratch::new(width);
+        Vec::from_iter(rows.iter().map(|&rows| {
+            let mut scores = ScoreSums::of_row(rows, &mut scratch).scores();
+            if !(simd::all_finite(rows[0]) && simd::all_finite(rows[1])) {
+                scores.peak = f64::INFINITY;
+            }
+            scores
+        }))
+    };
+    bands::map(matrices, of_band).concat()
+}
+
 /// `‖a‖ / ‖b‖` over the elements where both are finite.
 pub fn relative_size(a: &Matrix, b: &Matrix) -> Option<f64> {
     let of_row = |rows: [&[f32]; 2], scratch: &mut _| Squares::of_row(rows, |a, _| a, scratch);

@@ -7,7 +7,7 @@ use ndarray::{Axis, CowArray, Ix2, s};
 use crate::judge::context::ReplayContext;
 use crate::judge::recording::Shard;
 use crate::reference::{Matrix, NodeId};
-use crate::replay::{Value, copy, take_columns};
+use crate::replay::{Sample, Value, copy, take_columns};
 
 /// What some ranks recorded of a checkpoint, without padding.
 #[derive(Debug, Clone)]
@@ -16,12 +16,14 @@ pub struct View {
     pub ranks: Vec<usize>,
     /// The ranks' partial sums are added up, and not looked at alone.
     pub summed: bool,
-    /// Which of the node's `B·T` rows.
+    /// Which of the node's `B·T` rows, in order.
     pub rows: Vec<usize>,
     /// Which of the node's columns.
     pub columns: Vec<usize>,
     /// `[rows, columns]`
     pub observed: Arc<Matrix>,
+    /// For the values of a sampled replay: where each of its rows is in them.
+    places: Option<Vec<usize>>,
 }
 
 impl View {
@@ -71,6 +73,7 @@ impl View {
                         rows,
                         columns,
                         observed,
+                        places: None,
                     },
                 ));
             }
@@ -114,6 +117,25 @@ impl View {
         }
     }
 
+    /// At the tokens of a sample, if it has any, for the values of that sample's replays.
+    pub fn on(&self, sample: &Sample) -> Option<Self> {
+        let found = (sample.0.iter().enumerate())
+            .filter_map(|(place, row)| Some((place, self.rows.binary_search(row).ok()?)));
+        let (places, own): (Vec<usize>, Vec<usize>) = found.unzip();
+        (!own.is_empty()).then(|| Self {
+            ranks: self.ranks.clone(),
+            summed: self.summed,
+            rows: own.iter().map(|&i| self.rows[i]).collect(),
+            columns: self.columns.clone(),
+            observed: take_rows(self.observed.view(), &own).into(),
+            places: Some(places),
+        })
+    }
+
+    fn places(&self) -> &[usize] {
+        self.places.as_ref().unwrap_or(&self.rows)
+    }
+
     /// The same part of a replayed value.
     pub fn of(&self, value: &Value) -> Matrix {
         let of_rank = |rank: usize| self.cut(value.rank(rank));
@@ -126,7 +148,7 @@ impl View {
     /// As [`Self::of`], without a copy where it is all of one rank's matrix.
     pub fn share(&self, value: &Value) -> Arc<Matrix> {
         let own = value.rank(self.ranks[0]);
-        let is_whole = is_all(&self.rows, own.nrows()) && is_all(&self.columns, own.ncols());
+        let is_whole = is_all(self.places(), own.nrows()) && is_all(&self.columns, own.ncols());
         match is_whole && !self.summed && own.is_standard_layout() {
             true => Arc::clone(own),
             false => self.of(value).into(),
@@ -148,9 +170,9 @@ impl View {
 
     pub fn block<'m>(&self, matrix: &'m Matrix) -> CowArray<'m, f32, Ix2> {
         let columns = take_columns(matrix.view(), &self.columns);
-        match is_all(&self.rows, matrix.nrows()) {
+        match is_all(self.places(), matrix.nrows()) {
             true => columns,
-            false => take_rows(columns.view(), &self.rows).into(),
+            false => take_rows(columns.view(), self.places()).into(),
         }
     }
 }

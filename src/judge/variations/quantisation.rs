@@ -11,11 +11,15 @@ use crate::outcome::Status;
 use crate::quantisation::{
     self, Activations, Cache, Manner, Quantiser, Requantisation, RotationRounding, Scheme,
 };
-use crate::reference::{NodeId, Op};
+use crate::reference::{Matrix, NodeId, Op};
 use crate::replay::{Recorded, Replay, Step};
 use crate::support::dtype::Dtype;
 
 const PROBES: usize = 4;
+/// Values that cross a boundary can be rare, so these are more.
+const PROBES_OF_DIGITS: usize = 12;
+/// An engine with more digits shows about half of their mean effect, and one without shows none.
+const LEAST_REALISED: f64 = 0.15;
 /// A way must leave at most this share of the error to replace the usual one.
 const CLOSER: f64 = 0.9;
 /// And this share, to be taken up at a wrong checkpoint or without having been declared.
@@ -170,9 +174,17 @@ fn caches(cache: Cache) -> impl Iterator<Item = Cache> {
     })
 }
 
-/// A few checkpoints with such an operation on their stretch: those with the shortest, all over
-/// the model.
 fn probes(context: &ReplayContext, bears_on: impl Fn(&Step) -> bool) -> Vec<NodeId> {
+    spread_probes(context, PROBES, bears_on)
+}
+
+/// Some checkpoints with such an operation on their stretch: those with the shortest, all over
+/// the model.
+fn spread_probes(
+    context: &ReplayContext,
+    most: usize,
+    bears_on: impl Fn(&Step) -> bool,
+) -> Vec<NodeId> {
     let of_record = |(id, _)| {
         let nodes = context.record(id).map(|_| context.stretch(id).nodes)?;
         nodes
@@ -183,7 +195,7 @@ fn probes(context: &ReplayContext, bears_on: impl Fn(&Step) -> bool) -> Vec<Node
     let mut all = Vec::from_iter(context.recording.records().filter_map(of_record));
     let shortest = all.iter().map(|&(_, length)| length).min().unwrap_or(0);
     all.retain(|&(_, length)| length <= 3 * shortest);
-    let count = all.len().min(PROBES);
+    let count = all.len().min(most);
     (0..count).map(|i| all[i * all.len() / count].0).collect()
 }
 
@@ -299,10 +311,35 @@ fn with_more_digits(context: &ReplayContext, wrong: &Assessment) -> Result<Optio
         has_more_digits: true,
         ..context.scheme
     };
-    let mut ids = probes(context, is_sharp);
-    ids.push(wrong.id);
-    let is_closer = closest(context, vec![other], &ids)?.is_some_and(|(_, share)| share < 1.0);
-    Ok((is_closer && count_wrong(&context.quantising(other), &[wrong.id])? == 0).then_some(other))
+    let mut ids = spread_probes(context, PROBES_OF_DIGITS, is_sharp);
+    ids.extend((!ids.contains(&wrong.id)).then_some(wrong.id));
+    let with = context.quantising(other);
+    let is_shown = realised(context, &with, &ids)? > LEAST_REALISED;
+    Ok((is_shown && count_wrong(&with, &[wrong.id])? == 0).then_some(other))
+}
+
+/// The share that the engine shows of the change from one exact replay to another: the slope of
+/// its error against that change.
+fn realised(from: &ReplayContext, to: &ReplayContext, ids: &[NodeId]) -> Result<f64> {
+    let (mut along, mut total) = (0.0, 0.0);
+    for &id in ids {
+        let before = Replay::exact().compute(from, id)?.remove(0);
+        let after = Replay::exact().compute(to, id)?.remove(0);
+        for view in View::all(from, id, &from.recording.shards(id)?, &before) {
+            let expected = view.of(&before);
+            let (error, change) = (&*view.observed - &expected, view.of(&after) - &expected);
+            let dot = |a: &Matrix, b: &Matrix| {
+                f64::from((a * b).sum()) / f64::from((&expected * &expected).sum())
+            };
+            // A bug elsewhere must not outweigh the other probes.
+            let weight = (dot(&error, &error) + dot(&change, &change)).recip();
+            if weight.is_finite() {
+                along += weight * dot(&error, &change);
+                total += weight * dot(&change, &change);
+            }
+        }
+    }
+    Ok(along / total)
 }
 
 /// A usual scheme that explains a wrong checkpoint and the others of its kind, though nothing

@@ -17,8 +17,8 @@ pub trait Backend: Sync + std::fmt::Debug {
     /// `x · weightᵀ` for each `x [R, in]`.
     fn linear(&self, inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matrix>;
 
-    /// `q` is `[B·Tq, H·D]`, and `k` and `v` are `[B·Tk, G·D]`. Where there are fewer queries than
-    /// keys, they are the last positions. The result is `[B·Tq, H·D]`.
+    /// `q` is `[B·Tq, H·D]`, and `k` and `v` are `[B·Tk, G·D]`. The plan [places](AttentionPlan::places)
+    /// the queries. The result is `[B·Tq, H·D]`.
     fn attend(&self, plan: &AttentionPlan, qkv: [&Matrix; 3], jitter: Jitter) -> Matrix;
 
     /// The queries and keys of [`Self::attend`] as their scores are taken, if the plan turns them.

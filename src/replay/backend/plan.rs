@@ -29,6 +29,8 @@ pub struct AttentionPlan {
     pub sums_in_f16: bool,
     pub cache: Option<CachePlan>,
     pub lookup: Option<Lookup>,
+    /// The batch row and column of each query, in order, where they are only some.
+    pub queries: Option<Vec<(usize, usize)>>,
 }
 
 /// What the query at a batch row and column meets in place of its right keys, if it meets others.
@@ -109,7 +111,16 @@ impl AttentionPlan {
             sums_in_f16: false,
             cache: None,
             lookup: None,
+            queries: None,
         }
+    }
+
+    /// The batch row and column of each of `count` queries. By default they are the last ones.
+    pub fn places(&self, count: usize) -> Vec<(usize, usize)> {
+        let (batch, keys) = self.visible.dim();
+        let (each, earlier) = (count / batch, keys.saturating_sub(count / batch));
+        let last = || (0..count).map(|i| (i / each, earlier + i % each)).collect();
+        self.queries.clone().unwrap_or_else(last)
     }
 }
 

@@ -10,6 +10,7 @@ use crate::reference::{Batch, Graph, Matrix, Node, NodeId, Sequence};
 use crate::replay::backend::Backend;
 use crate::replay::jitter::Jitter;
 use crate::replay::layout::Layout;
+use crate::replay::sample::Rows;
 use crate::replay::value::Value;
 use crate::replay::weights::HeldWeights;
 use crate::support::dtype::Precision;
@@ -49,6 +50,7 @@ pub struct Step<'a> {
     pub stage: &'a [usize],
     /// Logits before this position are left at zero: a prompt's are large, and seldom recorded.
     pub first_logits: usize,
+    pub rows: Rows<'a>,
     pub sums_attention_in_f16: bool,
     pub quantisation: Quantisation<'a>,
 }

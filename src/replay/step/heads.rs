@@ -8,6 +8,7 @@ use crate::model::architecture::Attention;
 use crate::reference::Matrix;
 use crate::reference::attention::{Keys, positions};
 use crate::replay::backend::{AttentionPlan, Positions};
+use crate::replay::sample::Rows;
 use crate::replay::value::Value;
 
 impl<'a> Step<'a> {
@@ -51,13 +52,22 @@ impl<'a> Step<'a> {
             }
             self.paired(call, |_, head| head / group)
         };
-        each_rank(
-            &calls.iter().map(gather).collect::<Vec<_>>(),
-            |call, rank| {
-                let inputs = [0, 1, 2].map(|i| call.input(i, rank));
-                self.backend.attend(plan, inputs, call.jitter)
+        let length = self.sequence().ids.ncols();
+        let plan = match self.rows {
+            Rows::All => plan,
+            Rows::Wanted(rows) | Rows::Only(rows) => &AttentionPlan {
+                queries: Some(
+                    rows.iter()
+                        .map(|row| (row / length, row % length))
+                        .collect(),
+                ),
+                ..plan.clone()
             },
-        )
+        };
+        each_rank(&Vec::from_iter(calls.iter().map(gather)), |call, rank| {
+            let [q, k, v] = [0, 1, 2].map(|i| call.input(i, rank));
+            self.on_wanted_rows(q, |q| self.backend.attend(plan, [q, k, v], call.jitter))
+        })
     }
 
     /// The model's index of each of a rank's query heads.

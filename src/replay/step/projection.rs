@@ -7,6 +7,7 @@ use crate::reference::{Matrix, Placement};
 use crate::replay::backend::Weight;
 use crate::replay::jitter::Jitter;
 use crate::replay::matrix::{put_columns, take_columns};
+use crate::replay::sample::{self, Rows};
 use crate::replay::value::Value;
 
 impl Step<'_> {
@@ -98,21 +99,22 @@ impl Step<'_> {
         }
     }
 
-    /// `None` if all are.
+    /// `None` if all that its matrices have are.
     pub fn wanted_rows(&self) -> Option<Vec<usize>> {
         let (rows, positions) = self.sequence().ids.dim();
-        let wanted = (0..rows * positions).filter(|row| row % positions >= self.first_logits);
-        (self.id >= self.graph.head() && self.first_logits > 0).then(|| wanted.collect())
+        let logits = (0..rows * positions).filter(|row| row % positions >= self.first_logits);
+        match self.rows {
+            Rows::Wanted(rows) => Some(rows.to_vec()),
+            Rows::Only(_) => None,
+            Rows::All => {
+                (self.id >= self.graph.head() && self.first_logits > 0).then(|| logits.collect())
+            }
+        }
     }
 
     /// All of the node's rows, from some.
-    fn scatter(&self, rows: &[usize], part: &Matrix) -> Matrix {
-        // Zeros that are never written to take no memory.
-        let mut all = Matrix::zeros((self.sequence().ids.len(), part.ncols()));
-        for (&row, values) in rows.iter().zip(part.rows()) {
-            all.row_mut(row).assign(&values);
-        }
-        all
+    pub(super) fn scatter(&self, rows: &[usize], part: &Matrix) -> Matrix {
+        sample::scatter(rows, part, self.sequence().ids.len())
     }
 
     /// The node's value, from each rank's columns of it.
@@ -121,7 +123,7 @@ impl Step<'_> {
             put_columns(whole.view_mut(), &self.columns(rank), parts[rank].view());
             whole
         };
-        let zeros = Matrix::zeros((self.sequence().ids.len(), self.node().width));
+        let zeros = Matrix::zeros((parts[0].nrows(), self.node().width));
         let whole = (0..self.ranks()).fold(zeros, put);
         if self.has_copies() {
             Value::by_rank((0..self.ranks()).map(|rank| put(whole.clone(), rank)))

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::call::{Call, Step, each_rank, sum};
 use crate::reference::{Matrix, Op};
 use crate::replay::backend::Norm;
+use crate::replay::sample::Rows;
 use crate::replay::value::Value;
 
 impl Step<'_> {
@@ -27,8 +28,11 @@ impl Step<'_> {
         let backend = self.backend;
         Ok(match &self.node().op {
             Op::Embed { weight, .. } => {
-                let ids = self.sequence().ids.iter().map(|&id| id as usize);
-                let rows = self.weights.rows(weight, ids)?;
+                let mut ids = Vec::from_iter(self.sequence().ids.iter().map(|&id| id as usize));
+                if let Rows::Only(rows) = self.rows {
+                    ids = rows.iter().map(|&row| ids[row]).collect();
+                }
+                let rows = self.weights.rows(weight, ids.into_iter())?;
                 each_rank(calls, |call, _| self.embedded(&rows, call))
             }
             Op::RmsNorm { weight, .. } => self.normalise(calls, &self.norm(weight)?),
@@ -106,8 +110,9 @@ impl Step<'_> {
 
     pub fn normalise(&self, calls: &[Call], norm: &Norm) -> Vec<Value> {
         each_rank(calls, |call, rank| {
-            self.backend
-                .rms_norm(call.input(0, rank), norm, call.jitter)
+            self.on_wanted_rows(call.input(0, rank), |x| {
+                self.backend.rms_norm(x, norm, call.jitter)
+            })
         })
     }
 

@@ -13,7 +13,7 @@ CAUSES: dict[str, tuple[str, ...]] = {
     "m0at/rvllm#32": ("kv-cache",),
     "sgl-project/sglang#4823": ("attention-mask", "config-setting"),
     "vllm-project/vllm#54962": ("stale-buffer",),
-    "kekzl/imp#81": (),
+    "kekzl/imp#81": ("norm-offset",),
     "huggingface/transformers#33317": ("overflow",),
     "tenstorrent/tt-metal#15737": ROPE,
     "lightseekorg/tokenspeed#80": ("double-all-reduce",),

@@ -61,6 +61,7 @@ impl Run<'_> {
                 | Bug::KvCache(_)
                 | Bug::RopeFrequencies(_)
                 | Bug::NormEpsilon(_)
+                | Bug::NormOffset
                 | Bug::Process(_)
                 | Bug::CachePosition
                 | Bug::RopePosition(_)

@@ -19,9 +19,8 @@ const QUERY_BAND: usize = 128;
 
 /// Of queries and keys that are rotated already.
 pub fn attend(plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> Matrix {
-    let (batch, keys) = plan.visible.dim();
-    let (queries, d) = (q.nrows() / batch, q.ncols() / plan.heads);
-    let (group, earlier) = (q.ncols() / k.ncols(), keys.saturating_sub(queries));
+    let ((batch, keys), places) = (plan.visible.dim(), plan.places(q.nrows()));
+    let (d, group) = (q.ncols() / plan.heads, q.ncols() / k.ncols());
     let (scaling, scale) = (jitter.at(12), jitter.at(13).round(plan.scale));
     let cap = plan.soft_cap.map(|cap| soft_cap(cap, jitter.at(16)));
     let mut result = Matrix::zeros(q.dim());
@@ -34,10 +33,11 @@ pub fn attend(plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> 
             let hidden = Vec::from_iter((0..keys).filter(|&key| !plan.visible[[b, key]]));
             // Padding may hold NaN, which a weight of 0 would not stop.
             hidden.iter().for_each(|&key| v.row_mut(key).fill(0.0));
-            for first in (0..queries).step_by(QUERY_BAND) {
-                let band = b * queries + first..b * queries + queries.min(first + QUERY_BAND);
+            let [start, end] = [b, b + 1].map(|b| places.partition_point(|place| place.0 < b));
+            for first in (start..end).step_by(QUERY_BAND) {
+                let band = first..end.min(first + QUERY_BAND);
                 let reach = match plan.causal {
-                    true => keys.min(earlier + first + band.len()),
+                    true => keys.min(places[band.end - 1].1 + 1),
                     false => keys,
                 };
                 let (k, v) = (k.slice(s![..reach, ..]), v.slice(s![..reach, ..]));
@@ -50,7 +50,8 @@ pub fn attend(plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> 
                 if let Some(cap) = cap {
                     scores.mapv_inplace(|score| cap(scaling.round(score)));
                 }
-                for (mut scores, query) in scores.rows_mut().into_iter().zip(earlier + first..) {
+                for (mut scores, &(_, query)) in scores.rows_mut().into_iter().zip(&places[first..])
+                {
                     in_place(&mut scores, |scores| {
                         weigh(plan, scores, [b, head, query], &hidden, jitter)
                     });
@@ -81,15 +82,14 @@ fn look_up(
     result: &mut Matrix,
     jitter: Jitter,
 ) {
-    let (batch, keys) = plan.visible.dim();
-    let (queries, d) = (q.nrows() / batch, q.ncols() / plan.heads);
-    let (group, earlier) = (q.ncols() / k.ncols(), keys.saturating_sub(queries));
+    let places = plan.places(q.nrows());
+    let (d, group) = (q.ncols() / plan.heads, q.ncols() / k.ncols());
     let (scaling, scale) = (jitter.at(12), jitter.at(13).round(plan.scale));
     let cap = plan.soft_cap.map(|cap| soft_cap(cap, jitter.at(16)));
     let [k, v] = [k, v].map(|x| row_slices(x.view()));
     let rows = result.axis_iter_mut(Axis(0)).into_par_iter();
     rows.enumerate().for_each(|(row, mut result)| {
-        let (b, query) = (row / queries, earlier + row % queries);
+        let (b, query) = places[row];
         let Some(slots) = (lookup.0)(b, query) else {
             return;
         };

@@ -6,7 +6,9 @@ use crate::quantisation::{Grid, RotationRounding};
 use crate::reference::Matrix;
 use crate::replay::backend::plan::{AttentionPlan, Positions, Rotation};
 use crate::replay::jitter::Jitter;
+use crate::replay::matrix::copy_with;
 use crate::support::dtype::Dtype;
+use crate::support::simd::vectorised;
 
 /// `None` if the plan has no rotation.
 pub fn rotate(plan: &AttentionPlan, [q, k]: [&Matrix; 2], jitter: Jitter) -> Option<[Matrix; 2]> {
@@ -15,7 +17,12 @@ pub fn rotate(plan: &AttentionPlan, [q, k]: [&Matrix; 2], jitter: Jitter) -> Opt
     let counting = plan.cache.map_or(jitter.at(10), |_| Jitter::EXACT);
     let positions = recounted(&rotation.positions, plan.visible.view(), counting);
     let head_width = q.ncols() / plan.heads;
-    Some([q, k].map(|x| turn(rotation, x, head_width, &positions, jitter.at(11))))
+    let tokens = Vec::from_iter(positions.indexed_iter().map(|(place, _)| place));
+    let both = [(q, &plan.places(q.nrows())), (k, &tokens)];
+    Some(both.map(|(x, places)| {
+        let at = places.iter().map(|&place| (place.1, positions[place]));
+        turn(rotation, x, head_width, &Vec::from_iter(at), jitter.at(11))
+    }))
 }
 
 /// Scores depend on differences of position alone, so an engine may count a row's leading padding
@@ -30,12 +37,12 @@ fn recounted(positions: &Positions, live: ArrayView2<bool>, jitter: Jitter) -> P
     counted
 }
 
-/// The rows of `x [B·T, heads·D]` are the last T of the `positions [B, Tk]`.
+/// `x` is `[R, heads·D]`, and `places` has each row's column and position.
 fn turn(
     rotation: &Rotation,
     x: &Matrix,
     d: usize,
-    positions: &Positions,
+    places: &[(usize, f64)],
     jitter: Jitter,
 ) -> Matrix {
     let [a, b, c, e] = [0, 1, 2, 3].map(|place| jitter.at(place));
@@ -52,23 +59,30 @@ fn turn(
         )
     });
 
-    let first = positions.ncols() - x.nrows() / positions.nrows();
-    let positions = positions.slice(s![.., first..]);
-    let mut y = x.clone();
-    for (mut row, ((_, t), position)) in y.rows_mut().into_iter().zip(positions.indexed_iter()) {
-        let frequencies = &frequencies[usize::from(first + t >= rotation.first_long)];
-        let half = frequencies.len();
-        for (pair, frequency) in frequencies.iter().enumerate() {
+    copy_with(x.view(), |i, row| {
+        let (column, position) = places[i];
+        let frequencies = &frequencies[usize::from(column >= rotation.first_long)];
+        let table = frequencies.iter().map(|frequency| {
             let (sin, cos) = in_f32(position * frequency, 2.0, b).sin_cos();
-            let [sin, cos] = [sin, cos].map(|x| a.round((x * rotation.magnitude) as f32));
-            for i in (pair..row.len()).step_by(d) {
-                let (first, second) = (row[i], row[i + half]);
-                row[i] = e.round(c.round(first * cos) - c.round(second * sin));
-                row[i + half] = e.round(c.round(second * cos) + c.round(first * sin));
+            [sin, cos]
+                .map(|x| a.round((x * rotation.magnitude) as f32))
+                .into()
+        });
+        let (sines, cosines): (Vec<f32>, Vec<f32>) = table.unzip();
+        vectorised! {
+            for head in row.chunks_exact_mut(d) {
+                let (firsts, seconds) = head.split_at_mut(sines.len());
+                for ((first, second), (sin, cos)) in
+                    firsts.iter_mut().zip(seconds).zip(sines.iter().zip(&cosines))
+                {
+                    (*first, *second) = (
+                        e.round(c.round(*first * cos) - c.round(*second * sin)),
+                        e.round(c.round(*second * cos) + c.round(*first * sin)),
+                    );
+                }
             }
         }
-    }
-    y
+    })
 }
 
 /// `x [B·T, heads·D]`, turned with just the roundings of one engine. At an `error` of -1 or 1, what
