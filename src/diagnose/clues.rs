@@ -21,12 +21,17 @@ pub struct Clues<'c> {
     pub wrong: BTreeSet<(usize, usize)>,
 }
 
+/// Those of the node's `B·T` that are wrong on some rank.
+pub fn wrong_rows(assessment: &Assessment) -> BTreeSet<usize> {
+    BTreeSet::from_iter(assessment.wrong().flat_map(|comparison| {
+        (wrong_lines(comparison, 1).0.into_iter()).map(|i| comparison.view.rows[i])
+    }))
+}
+
 impl<'c> Clues<'c> {
     pub fn new(context: &'c ReplayContext<'c>, assessment: &'c Assessment) -> Self {
         let (_, length) = context.recording.shape(assessment.id);
-        let rows = BTreeSet::from_iter(assessment.wrong().flat_map(|comparison| {
-            (wrong_lines(comparison, 1).0.into_iter()).map(|i| comparison.view.rows[i])
-        }));
+        let rows = wrong_rows(assessment);
         Self {
             context,
             assessment,

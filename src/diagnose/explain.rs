@@ -20,7 +20,7 @@ use crate::model::Model;
 use crate::outcome::{Evidence, Explanation, Finding, Report, Status};
 use crate::reference::{NodeId, Op};
 use crate::replay::{Recorded, Step};
-use crate::support::words::count;
+use crate::support::words::{count, numbered};
 use crate::trace::Trace;
 
 /// Unexplained findings for which the rest of the trace and the model is searched.
@@ -340,9 +340,7 @@ impl Diagnosis {
             }
             [
                 Fit {
-                    hypothesis,
-                    error_over_noise,
-                    ..
+                    hypothesis, proof, ..
                 },
             ] => {
                 let sections = hypothesis
@@ -354,12 +352,18 @@ impl Diagnosis {
                 let (step, site) = (context.step(hypothesis.sites[0]), hypothesis.site(context));
                 hypothesis.bug.cause().clone_into(&mut finding.cause);
                 finding.evidence.extend(hypothesis.bug.evidence(&step));
+                if !proof.other_requests.is_empty() {
+                    finding.evidence.push(Evidence::Remark(format!(
+                        "That leaves a few tokens of {} wrong, where the cache may hold an earlier request's values. It explains all other requests.",
+                        numbered("batch row", &proof.other_requests)
+                    )));
+                }
                 name(
                     finding,
                     hypothesis.describe(context),
                     &step,
                     site,
-                    Some(*error_over_noise),
+                    Some(proof.error_over_noise),
                 );
                 if redealt.is_none() {
                     self.show_keys(clues, Some(hypothesis), finding)?;
@@ -415,9 +419,7 @@ fn leave_open(
 ) -> Result<()> {
     finding.cause = "ambiguous".to_owned();
     for Fit {
-        hypothesis,
-        error_over_noise,
-        ..
+        hypothesis, proof, ..
     } in fits
     {
         let (cause, description) = (hypothesis.bug.cause(), hypothesis.describe(context));
@@ -428,7 +430,7 @@ fn leave_open(
         finding.evidence.push(Evidence::Candidate {
             cause: cause.to_owned(),
             site: hypothesis.site(context),
-            error_over_noise: *error_over_noise,
+            error_over_noise: proof.error_over_noise,
             mistake: description.mistake,
         });
     }

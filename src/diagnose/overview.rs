@@ -55,10 +55,9 @@ pub fn coarse_products(report: &Report, products: &HashSet<String>) -> Option<St
     let is_pattern = errors.len() >= ENOUGH
         && 2 * errors.len() > all.len()
         && report.findings.first()?.cause == UNEXPLAINED;
-    let reading = if report.run.dtype == Precision::F32 && typical <= TF32_ERROR {
-        "That is what TF32 or a 16-bit format looks like: if the run used one, say so with --dtype tf32, f16 or bf16."
-    } else {
-        "That is what a narrow accumulator or a wrong --dtype looks like."
+    let advice = match report.run.dtype == Precision::F32 && typical <= TF32_ERROR {
+        true => " If the run used TF32 or a 16-bit format, say so with --dtype tf32, f16 or bf16.",
+        false => "",
     };
     // Over a long stretch, many other bugs leave an error of this size too.
     let is_telling = typical <= TF32_ERROR
@@ -70,7 +69,7 @@ pub fn coarse_products(report: &Report, products: &HashSet<String>) -> Option<St
     }
     (is_pattern && is_telling && typical <= QUANTISED_ERROR).then(|| {
         format!(
-            "{} of the {} checkpoints after a matrix product are off, by about {}. {reading}",
+            "{} of the {} checkpoints after a matrix product are off, by about {}.{advice}",
             errors.len(),
             all.len(),
             percent(typical)

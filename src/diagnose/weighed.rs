@@ -19,6 +19,8 @@ const MOST_RUNS: usize = 30;
 const LEAST_MOVED: f32 = 0.02;
 /// Weights that are regressed must give the held-out channels to within this RMS of z.
 const MOST_RMS: f32 = 1.5;
+/// And the right weights must leave this many times their squared error.
+const CLEARLY: f64 = 25.0;
 
 /// One batch row of one attention, with its keys in runs.
 struct Row<'a> {
@@ -223,8 +225,14 @@ fn regressed(clues: &Clues, row: &Row, call: &Call, shape: (usize, usize, usize)
                 &terms.slice(s![.., ..fitted]).to_owned(),
                 target.slice(s![..fitted]).to_owned(),
             );
-            let left = (weights.dot(&terms) - target).slice_move(s![fitted..]);
-            if left.dot(&left) <= f64::from(MOST_RMS).powi(2) * left.len() as f64
+            let left = (weights.dot(&terms) - &target).slice_move(s![fitted..]);
+            // Values that are alike let many weights fit, so the right ones must fail at any scale.
+            let right =
+                Array1::from_shape_fn(d, |c| f64::from(worst.expected[[i, first + c]] / sigma(c)));
+            let unscaled = &target - &right * (right.dot(&target) / right.dot(&right));
+            let mean_square = |x: &Array1<f64>| x.dot(x) / x.len() as f64;
+            if mean_square(&left) <= f64::from(MOST_RMS).powi(2)
+                && mean_square(&unscaled) > CLEARLY * mean_square(&left).max(1.0)
                 && (weights.sum() - 1.0).abs() < 0.05
             {
                 let mut own = found.slice_mut(s![t, head, ..]);

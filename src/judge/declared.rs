@@ -16,6 +16,20 @@ pub fn scheme(model: &Model, trace: &Trace, options: &Options) -> Result<Scheme,
             "The run is quantised (weights: {formats}), and the model that it is judged against is not. Give the quantised checkpoint or the GGUF as --model. If the engine quantises as it loads, run it on a checkpoint that is quantised already."
         ));
     }
+    // Only llama.cpp names each type, as a GGUF does.
+    let is_ggml =
+        |format: &str| format.starts_with('q') && format.contains('_') && format.len() == 4;
+    let held = Vec::from_iter(weights.quantised_ones().map(|weight| &*weight.format));
+    let used = arithmetic
+        .quantised_weights()
+        .unwrap_or_default()
+        .to_lowercase();
+    let mut lacking = used.split(',').filter(|x| is_ggml(x) && !held.contains(x));
+    if let Some(format) = lacking.next().filter(|_| held.iter().any(|x| is_ggml(x))) {
+        return Err(format!(
+            "The run has weights in {format}, and the model that it is judged against has none. Give the GGUF that the engine ran as --model."
+        ));
+    }
     let unknown = |what: &str, error: anyhow::Error| {
         format!(
             "The run's {what} cannot be replayed, so its error cannot be told from a bug's: {error}."

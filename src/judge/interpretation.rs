@@ -8,7 +8,7 @@ use super::recording::{Form, Recording};
 use super::sharding::Sharding;
 use super::statistics::{Assessment, Comparator};
 use super::variations::residual_apart::{self, Shown};
-use super::variations::{formats, quantisation, uneven_split};
+use super::variations::{formats, quantisation, undeclared, uneven_split};
 use super::walk::Walk;
 use crate::model::{Config, Model, Reading};
 use crate::outcome::Status;
@@ -130,8 +130,12 @@ impl<'a> Subject<'a> {
         }
         let found = match quantisation::refine(context, wrong)? {
             Some(scheme) => Some((scheme, None)),
-            None => quantisation::undeclared(context, wrong)?
-                .map(|(scheme, doubt)| (scheme, Some(doubt))),
+            None => match undeclared::find(context, wrong)? {
+                Some((scheme, doubt)) => Some((scheme, Some(doubt))),
+                None => {
+                    quantisation::with_more_digits(context, wrong)?.map(|scheme| (scheme, None))
+                }
+            },
         };
         if let Some((scheme, doubt)) = found
             && (Walk::new(context.quantising(scheme)).passes_through(wrong.id))?

@@ -198,6 +198,8 @@ fn conduct(
     let (mut unreplayed, mut unseen) = (Unreplayed::default(), Unseen::default());
     let (mut tally, mut mismatch) = (Tally::default(), ModelMismatch::default());
 
+    let mut spoilt = None;
+
     let (total, logits) = (recording.graph.nodes.len(), recording.graph.logits());
     for (id, _) in recording.records() {
         // The f32 pass keeps up with the replay, so that each weight is loaded once for both.
@@ -243,6 +245,7 @@ fn conduct(
             tally.add(assessment);
             if report.findings.is_empty() {
                 unseen.observe(context, assessment)?;
+                spoilt = spoilt.or_else(|| coverage::spoilt_reference(context, assessment));
             }
         }
         // The walk stops at the logits, which the comparison of texts reads next.
@@ -287,6 +290,7 @@ fn conduct(
         report.coverage.unseen = unseen.conclude();
     }
     unreplayed.conclude(&mut report);
+    report.doubts.extend(spoilt);
     report.unknown_names.clone_from(&recording.unknown_names);
 
     report.notes.extend(findings::notes(

@@ -176,6 +176,10 @@ fn locate(
         "the model {name:?} is a file, and no GGUF: name the folder that holds config.json and the weights"
     );
     ensure!(
+        path.extension().is_none_or(|ending| ending != "gguf"),
+        "there is no file {name:?}: give the path of a GGUF on this machine"
+    );
+    ensure!(
         hub::is_id(name),
         "there is no folder {name:?}: name a model's folder, a hub id such as \
              google/flan-t5-small, or seeded:small"

@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--results", type=Path, metavar="FILE", help="append a JSON line a run; skip those in it")
     add("--shard", type=_shard, default=(0, 1), metavar="I/N", help="do one Nth of the runs")
     add("--seeded-only", action="store_true", help="skip the runs on real weights")
+    add("--no-logits", action="store_true", help="do not judge a fault from logits alone as well")
     add("--only", type=_name, action="append", metavar="NAME", help="do just this run")
     add("--keep", type=Path, metavar="DIR", help="keep models, traces and reports here")
     add("--tables", action="store_true", help="run nothing: print the tables of --results")
@@ -113,7 +114,7 @@ def _measure(args: argparse.Namespace, difftest: Difftest, folder: Path) -> list
         line = earlier.get(draw.name)
         if line is None or "error" in line:
             draw.folder.mkdir(parents=True, exist_ok=True)
-            line = run(draw)
+            line = run(draw, with_logits=not args.no_logits)
             if not args.keep:
                 shutil.rmtree(draw.folder)
             if args.results:

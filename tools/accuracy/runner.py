@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from .arrangement import arranged
@@ -17,11 +17,13 @@ from .suites import Draw, Trial
 Line = dict[str, Any]
 
 
-def run(draw: Draw) -> Line:
+def run(draw: Draw, with_logits: bool = True) -> Line:
     line: Line = {"name": draw.name, "family": draw.family, "suite": draw.suite, "real": draw.real}
     start = sum(os.times()[:4])
     try:
-        line |= _judged(draw, draw.trial())
+        trial = draw.trial()
+        views = [view for view in trial.views if with_logits or view.level != "logits"]
+        line |= _judged(draw, replace(trial, views=views or trial.views))
     except (DifftestError, InapplicableError) as error:
         line["error"] = str(error)
     return line | {"cpu_seconds": round(sum(os.times()[:4]) - start, 2)}

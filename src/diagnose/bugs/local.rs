@@ -8,10 +8,8 @@ use crate::reference::{AxisKind, Matrix, Op};
 use crate::replay::{Call, Step, Value, put_columns, sum, take_columns};
 
 pub fn all(ranks: usize) -> Bugs {
-    let masks = [false, true]
-        .into_iter()
-        .filter(|_| ranks > 1)
-        .map(|clamps| VocabMask { clamps });
+    let masks = (all_or_one(ranks).filter(|_| ranks > 1))
+        .flat_map(|rank| [false, true].map(|clamps| VocabMask { clamps, rank }));
     [
         boxed(masks),
         boxed(all_or_one(ranks).map(GateUpSwapped)),
@@ -23,6 +21,7 @@ pub fn all(ranks: usize) -> Bugs {
 /// For a token that it does not own, a rank adds its first row, or its nearest.
 struct VocabMask {
     clamps: bool,
+    rank: Option<usize>,
 }
 
 impl Bug for VocabMask {
@@ -47,7 +46,13 @@ impl Bug for VocabMask {
             step.weights
                 .rows(table, step.sequence().ids.iter().map(row))
         };
-        let parts: Vec<Matrix> = shares.map(look_up).collect::<Result<_>>()?;
+        let mut parts: Vec<Matrix> = shares.clone().map(look_up).collect::<Result<_>>()?;
+        let others = parts.iter_mut().zip(shares).enumerate();
+        for (_, (part, own)) in others.filter(|&(rank, _)| self.rank.is_some_and(|x| x != rank)) {
+            for (mut row, &id) in part.rows_mut().into_iter().zip(&step.sequence().ids) {
+                row *= f32::from(own.contains(&(id as usize)));
+            }
+        }
         let total = |call: &Call| {
             let parts: Vec<Matrix> = parts.iter().map(|part| step.embedded(part, call)).collect();
             Value::shared(sum(&parts.iter().collect::<Vec<_>>(), call.jitter))
@@ -57,13 +62,18 @@ impl Bug for VocabMask {
 
     fn describe(&self, step: &Step) -> Description {
         let row = if self.clamps { "nearest" } else { "first" };
-        Description::of_all_ranks(
-            step,
-            format!(
-                "For a token that another rank owns, each rank adds the {row} row of its own slice of the embedding in place of zeros."
+        let (blamed_ranks, subject) = who(step, self.rank);
+        Description {
+            mistake: format!(
+                "{subject} adds, for a token that another rank owns, the {row} row of its own slice of the embedding in place of zeros."
             ),
-            "In the vocabulary-parallel embedding, zero the output for ids outside the rank's range before the all-reduce.",
-        )
+            blamed_ranks,
+            advice: "In the vocabulary-parallel embedding, zero the output for ids outside the rank's range before the all-reduce.",
+        }
+    }
+
+    fn rarity(&self) -> usize {
+        usize::from(self.rank.is_some())
     }
 }
 

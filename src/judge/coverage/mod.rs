@@ -9,7 +9,7 @@ mod unreplayed;
 mod unseen;
 mod untried;
 
-pub use model_mismatch::ModelMismatch;
+pub use model_mismatch::{ModelMismatch, spoilt_reference};
 pub use ranks::of_files as doubts_of_files;
 pub use tally::{NOTHING_TO_COMPARE, Tally};
 pub use unreplayed::Unreplayed;

@@ -8,7 +8,8 @@ use crate::judge::context::ReplayContext;
 use crate::judge::recording::OTHER_MODEL;
 use crate::judge::statistics::Assessment;
 use crate::outcome::Status;
-use crate::reference::Op;
+use crate::reference::{Matrix, Op};
+use crate::support::simd;
 
 /// This many norms and as many projections, none of which speaks for the model, mean other weights.
 const ENOUGH: usize = 3;
@@ -96,4 +97,16 @@ fn other_name<'a>(context: &ReplayContext<'a>) -> Option<&'a str> {
     let last_segment = |name: &str| name.rsplit('/').next().map(str::to_lowercase);
     (!is_folder(declared) && !is_folder(given) && last_segment(declared) != last_segment(given))
         .then_some(declared)
+}
+
+/// A doubt, if replay gives NaN where nothing was wrong before. Those elements are not compared.
+pub fn spoilt_reference(context: &ReplayContext, assessment: &Assessment) -> Option<String> {
+    let has_nan =
+        |x: &Matrix| !x.as_slice().is_some_and(simd::all_finite) && x.iter().any(|x| x.is_nan());
+    (assessment.comparisons.iter().any(|own| has_nan(&own.expected))).then(|| {
+        format!(
+            "The reference itself gives NaN at {}, so that cannot be judged: check the model's weights and scales.",
+            context.name(assessment.id)
+        )
+    })
 }

@@ -34,6 +34,8 @@ pub struct Unreplayed {
     products: Vec<Site>,
     /// Stretches with the cache on them, and the others on which replay quantises.
     replayed: [Vec<Site>; 2],
+    /// Longer stretches with a product on them.
+    longer: Vec<Site>,
     /// Whether each other checkpoint is wrong.
     others: Vec<bool>,
 }
@@ -71,6 +73,9 @@ impl Unreplayed {
         let is_alone = nodes.len() <= SHORT_STRETCH && !has(&|id| context.step(id).attends());
         let has_experts = has(&|id| matches!(context.graph.nodes[id].op, Op::Experts { .. }));
         let quantises = has(&|id| context.step(id).quantises_activations());
+        if !is_alone && has(&is_product) {
+            self.longer.push(site(false));
+        }
         if is_alone && has(&is_product) && !(has_experts && quantises) {
             self.products.push(site(error > QUANTISED[0]));
         } else if has_cache || quantises {
@@ -126,8 +131,11 @@ impl Unreplayed {
                 continue;
             }
             let typical = errors[errors.len() / 2];
-            let alike = sites
+            let longer = self
+                .longer
                 .iter()
+                .filter(|_| std::ptr::eq(sites, &self.products));
+            let alike = (sites.iter().chain(longer))
                 .filter(|site| site.error < QUANTISED[1].min(OUTLIER * typical));
             if withdraw(report, &alike.map(|site| &*site.name).collect()) {
                 report.doubts.push(format!(

@@ -54,8 +54,13 @@ impl Comparison {
 
     /// Whether `x`, in the engine's place, would pass the tests of size.
     pub fn would_pass(&self, x: &Matrix) -> bool {
+        self.over_limits(x) <= 1.0
+    }
+
+    /// Its worst score in them, as a multiple of the limit.
+    pub fn over_limits(&self, x: &Matrix) -> f64 {
         let scores = sums::scores(x.view(), &self.expected, &self.sigma);
-        scores.over(self.limits).largest() <= 1.0
+        scores.over(self.limits).largest()
     }
 
     pub(super) fn is_off_at_few_rows(&self) -> bool {

@@ -89,10 +89,8 @@ pub fn test(context: &ReplayContext, assessment: &mut Assessment) -> Result<()> 
     let ratios = Vec::from_iter(suspects.into_iter().map(|(own, _, change, replays)| {
         let mean = replays.iter().sum::<f64>() / replays.len() as f64;
         let spread = root_mean_square(replays.iter().map(|x| x - mean));
-        (
-            own.view.ranks[0],
-            change.abs() / (least + DEVIATIONS * spread),
-        )
+        let limit = least.max(least / 4.0 + mean.abs() + DEVIATIONS * spread);
+        (own.view.ranks[0], change.abs() / limit)
     }));
     for (rank, ratio) in ratios.into_iter().filter(|&(_, ratio)| ratio > 1.0) {
         for own in (assessment.comparisons.iter_mut()).filter(|own| own.view.ranks[0] == rank) {

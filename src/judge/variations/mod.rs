@@ -7,4 +7,5 @@ pub mod quantisation;
 pub mod reorder;
 pub mod residual_apart;
 pub mod spared_rows;
+pub mod undeclared;
 pub mod uneven_split;

@@ -9,10 +9,10 @@ use crate::judge::context::ReplayContext;
 use crate::judge::statistics::{Assessment, Comparator, View, relative_gap};
 use crate::outcome::Status;
 use crate::quantisation::{
-    self, Activations, Cache, Manner, Quantiser, Requantisation, RotationRounding, Scheme,
+    Activations, Cache, Manner, Quantiser, Requantisation, RotationRounding, Scheme,
 };
 use crate::reference::{Matrix, NodeId, Op};
-use crate::replay::{Recorded, Replay, Step};
+use crate::replay::{Recorded, Replay, Step, Value};
 use crate::support::dtype::Dtype;
 
 const PROBES: usize = 4;
@@ -21,35 +21,13 @@ const PROBES_OF_DIGITS: usize = 12;
 /// An engine with more digits shows about half of their mean effect, and one without shows none.
 const LEAST_REALISED: f64 = 0.15;
 /// A way must leave at most this share of the error to replace the usual one.
-const CLOSER: f64 = 0.9;
+pub(super) const CLOSER: f64 = 0.9;
 /// And this share, to be taken up at a wrong checkpoint or without having been declared.
-const MUCH_CLOSER: f64 = 0.5;
-/// No usual scheme makes a larger error, or shows over a longer stretch.
-const LARGEST_ERROR: f64 = 0.5;
-const LONGEST_STRETCH: usize = 48;
-const USUAL_ACTIVATIONS: [&str; 8] = [
-    "fp8-token",
-    "fp8-group32",
-    "fp8-tensor",
-    "fp8-group128",
-    "int8-token",
-    "int8-tensor",
-    "q8_0",
-    "q8_k",
-];
-const USUAL_CACHES: [&str; 7] = [
-    "f16",
-    "bf16",
-    "fp8",
-    "fp8_e5m2",
-    "q8_0",
-    "q8_0,none",
-    "q4_0",
-];
+pub(super) const MUCH_CLOSER: f64 = 0.5;
 
 /// One respect in which engines differ. They are settled in this order.
 #[derive(Clone, Copy, PartialEq)]
-enum Aspect {
+pub(super) enum Aspect {
     Activations,
     Requantisation,
     NoActivations,
@@ -68,7 +46,7 @@ impl Aspect {
         Self::NoCache,
     ];
 
-    fn bears_on(self, step: &Step) -> bool {
+    pub(super) fn bears_on(self, step: &Step) -> bool {
         match self {
             // An optional quantiser is settled row by row.
             Self::Activations | Self::NoActivations => {
@@ -145,7 +123,7 @@ impl Aspect {
 }
 
 /// Each way to use a cache of these formats.
-fn caches(cache: Cache) -> impl Iterator<Item = Cache> {
+pub(super) fn caches(cache: Cache) -> impl Iterator<Item = Cache> {
     let is_ggml = [cache.keys, cache.values]
         .iter()
         .flatten()
@@ -174,7 +152,7 @@ fn caches(cache: Cache) -> impl Iterator<Item = Cache> {
     })
 }
 
-fn probes(context: &ReplayContext, bears_on: impl Fn(&Step) -> bool) -> Vec<NodeId> {
+pub(super) fn probes(context: &ReplayContext, bears_on: impl Fn(&Step) -> bool) -> Vec<NodeId> {
     spread_probes(context, PROBES, bears_on)
 }
 
@@ -199,26 +177,29 @@ fn spread_probes(
     (0..count).map(|i| all[i * all.len() / count].0).collect()
 }
 
-/// The logarithm of the exact replay's relative error at each checkpoint.
-fn errors(context: &ReplayContext, ids: &[NodeId]) -> Result<Vec<f64>> {
+/// The logarithm of the worst view's relative error.
+pub(super) fn error<'v>(views: impl IntoIterator<Item = &'v View>, exact: &Value) -> f64 {
+    let gaps =
+        (views.into_iter()).map(|view| relative_gap(view.observed.view(), view.of(exact).view()));
+    // Below f32's own error nothing is closer, and a NaN is as far as any large error.
+    (gaps.fold(1e-6, |worst: f64, gap| {
+        worst.max(gap.unwrap_or(1.0).min(1.0))
+    }))
+    .ln()
+}
+
+/// That of the exact replay at each checkpoint.
+pub(super) fn errors(context: &ReplayContext, ids: &[NodeId]) -> Result<Vec<f64>> {
     let at = |&id: &NodeId| {
         let exact = Replay::exact().compute(context, id)?.remove(0);
         let views = View::all(context, id, &context.recording.shards(id)?, &exact);
-        let gaps = views
-            .iter()
-            .map(|view| relative_gap(view.observed.view(), view.of(&exact).view()));
-        // Below f32's own error nothing is closer, and a NaN is as far as any large error.
-        Ok(gaps
-            .fold(1e-6, |worst: f64, gap| {
-                worst.max(gap.unwrap_or(1.0).min(1.0))
-            })
-            .ln())
+        Ok(error(&views, &exact))
     };
     ids.iter().map(at).collect()
 }
 
 /// The closest of some schemes, with the share of the context's error that it leaves.
-fn closest(
+pub(super) fn closest(
     context: &ReplayContext,
     schemes: Vec<Scheme>,
     ids: &[NodeId],
@@ -226,12 +207,19 @@ fn closest(
     if schemes.is_empty() || ids.is_empty() {
         return Ok(None);
     }
-    let mean = |context: &ReplayContext| {
-        anyhow::Ok(errors(context, ids)?.iter().sum::<f64>() / ids.len() as f64)
-    };
-    let (before, mut best) = (mean(context)?, None::<(Scheme, f64)>);
+    closest_by(context, schemes, |context| {
+        Ok(errors(context, ids)?.iter().sum::<f64>() / ids.len() as f64)
+    })
+}
+
+pub(super) fn closest_by(
+    context: &ReplayContext,
+    schemes: Vec<Scheme>,
+    error: impl Fn(&ReplayContext) -> Result<f64>,
+) -> Result<Option<(Scheme, f64)>> {
+    let (before, mut best) = (error(context)?, None::<(Scheme, f64)>);
     for scheme in schemes {
-        let share = (mean(&context.quantising(scheme))? - before).exp();
+        let share = (error(&context.quantising(scheme))? - before).exp();
         if best.is_none_or(|(_, least)| share < 0.99 * least) {
             best = Some((scheme, share));
         }
@@ -239,7 +227,7 @@ fn closest(
     Ok(best)
 }
 
-fn count_wrong(context: &ReplayContext, ids: &[NodeId]) -> Result<usize> {
+pub(super) fn count_wrong(context: &ReplayContext, ids: &[NodeId]) -> Result<usize> {
     let mut count = 0;
     for &id in ids {
         let status = Comparator::new(context, None).assess(context, id)?.status();
@@ -297,12 +285,13 @@ pub fn refine(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Sche
             return Ok(Some(other));
         }
     }
-    with_more_digits(context, wrong)
+    Ok(None)
 }
 
 /// That adds noise, so the values must speak for it. An engine with more digits than it records
-/// sometimes crosses the boundary that is nearest, and one without them never does.
-fn with_more_digits(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Scheme>> {
+/// sometimes crosses the boundary that is nearest, and one without them never does. Another
+/// quantiser looks alike, so those are tried first.
+pub fn with_more_digits(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Scheme>> {
     let is_sharp = |step: &Step| (0..step.node().inputs.len()).any(|i| step.takes_as_recorded(i));
     if !(wrong.stretch.nodes.iter()).any(|&id| is_sharp(&context.step(id))) {
         return Ok(None);
@@ -340,99 +329,6 @@ fn realised(from: &ReplayContext, to: &ReplayContext, ids: &[NodeId]) -> Result<
         }
     }
     Ok(along / total)
-}
-
-/// A usual scheme that explains a wrong checkpoint and the others of its kind, though nothing
-/// declares it, with the doubt that this leaves.
-pub fn undeclared(context: &ReplayContext, wrong: &Assessment) -> Result<Option<(Scheme, String)>> {
-    let is_small = wrong
-        .wrong()
-        .all(|x| x.error.is_some_and(|error| error < LARGEST_ERROR));
-    if !is_small || wrong.stretch.nodes.len() > LONGEST_STRETCH {
-        return Ok(None);
-    }
-    let (scheme, dtype) = (context.scheme, context.precision.storage());
-    let (mut of_cache, mut of_products) = (Vec::new(), Vec::new());
-    for format in USUAL_CACHES.iter().filter(|_| scheme.cache.is_none()) {
-        let cache = quantisation::cache(format)?.and_then(|cache| cache.beyond(context.precision));
-        of_cache.extend(cache.into_iter().flat_map(caches).map(|cache| Scheme {
-            cache: Some(cache),
-            ..scheme
-        }));
-    }
-    for format in USUAL_ACTIVATIONS
-        .iter()
-        .filter(|_| scheme.activations.is_none())
-    {
-        for manner in [Manner::AsStated, Manner::PowerOfTwo, Manner::Narrow(dtype)] {
-            let activations =
-                quantisation::activations(format)?.map(|x| Activations { manner, ..x });
-            of_products.push(Scheme {
-                activations,
-                ..scheme
-            });
-        }
-    }
-
-    for (schemes, aspect) in [
-        (of_cache, Aspect::Cache),
-        (of_products, Aspect::Activations),
-    ] {
-        let Some(first) = schemes.first().map(|&first| context.quantising(first)) else {
-            continue;
-        };
-        if !wrong
-            .stretch
-            .nodes
-            .iter()
-            .any(|&id| aspect.bears_on(&first.step(id)))
-        {
-            continue;
-        }
-        let found = closest(context, schemes, &[wrong.id])?;
-        let Some((found, _)) = found.filter(|&(_, share)| share < CLOSER) else {
-            continue;
-        };
-        let other = context.quantising(settle(&context.quantising(found))?);
-        let mut ids = probes(&other, |step| aspect.bears_on(step));
-        ids.extend((!ids.contains(&wrong.id)).then_some(wrong.id));
-        let (before, after) = (errors(context, &ids)?, errors(&other, &ids)?);
-        let closer = before
-            .iter()
-            .zip(after)
-            .filter(|(before, after)| after - *before < MUCH_CLOSER.ln());
-        let (what, flag, format) = match (aspect, other.scheme) {
-            (
-                Aspect::Cache,
-                Scheme {
-                    cache: Some(cache), ..
-                },
-            ) => ("key/value cache", "kv-cache", cache.to_string()),
-            (
-                Aspect::Activations,
-                Scheme {
-                    activations:
-                        Some(Activations {
-                            given: Some(given),
-                            manner,
-                        }),
-                    ..
-                },
-            ) => (
-                "products' inputs",
-                "activations",
-                manner.of(given).to_string(),
-            ),
-            _ => continue,
-        };
-        if 2 * closer.count() > ids.len() && count_wrong(&other, &[wrong.id])? == 0 {
-            let doubt = format!(
-                "The engine keeps its {what} in {format}, which nothing declares. The run was judged with that replayed: if it is meant, say so with --{flag} {format}."
-            );
-            return Ok(Some((other.scheme, doubt)));
-        }
-    }
-    Ok(None)
 }
 
 /// The relative distance that the scheme puts between exact replays of a checkpoint.
