@@ -37,6 +37,7 @@ impl Passes {
                 let piece = pieces.get(pieces.partition_point(|piece| piece.end <= t));
                 let piece = piece.filter(|piece| is_own && piece.contains(&t));
                 let columns = match piece {
+                    Some(piece) if piece.start >= prompt => piece.clone(),
                     _ if t >= prompt => t..t + 1,
                     Some(piece) => piece.start..piece.end.min(prompt),
                     None => 0..prompt,

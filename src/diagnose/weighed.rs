@@ -122,7 +122,7 @@ pub fn weighed(
         Some(hypothesis) => row.weights(&call, |call| {
             hypothesis.run(&step, std::slice::from_ref(call))
         })?,
-        None => regressed(clues, &row, &call, right.dim()),
+        None => regressed(clues, &row, &call, &right),
     };
 
     // `[T, H]`, and NaN where the weights are not known.
@@ -191,7 +191,8 @@ pub fn weighed(
 
 /// The weights that give the engine's result from the right values, where a head has channels
 /// enough to find them and to check them. Elsewhere they are NaN.
-fn regressed(clues: &Clues, row: &Row, call: &Call, shape: (usize, usize, usize)) -> Array3<f32> {
+fn regressed(clues: &Clues, row: &Row, call: &Call, right: &Array3<f32>) -> Array3<f32> {
+    let shape = right.dim();
     let (mut found, d) = (Array3::from_elem(shape, f32::NAN), row.step.head_width());
     let (Some(worst), Op::Attend(attention)) = (clues.assessment.worst(), &row.step.node().op)
     else {
@@ -221,10 +222,14 @@ fn regressed(clues: &Clues, row: &Row, call: &Call, shape: (usize, usize, usize)
             let target =
                 Array1::from_shape_fn(d, |c| f64::from(view.observed[[i, first + c]] / sigma(c)));
             let fitted = d - d / 4;
-            let weights = least_squares(
-                &terms.slice(s![.., ..fitted]).to_owned(),
-                target.slice(s![..fitted]).to_owned(),
-            );
+            let weights =
+                least_squares(
+                    &terms.slice(s![.., ..fitted]).to_owned(),
+                    target.slice(s![..fitted]).to_owned(),
+                    Array1::from_iter(keys.iter().map(|key| {
+                        f64::from(right[[t, head, key / row.stride]]) / row.stride as f64
+                    })),
+                );
             let left = (weights.dot(&terms) - &target).slice_move(s![fitted..]);
             // Values that are alike let many weights fit, so the right ones must fail at any scale.
             let right =
@@ -247,8 +252,13 @@ fn regressed(clues: &Clues, row: &Row, call: &Call, shape: (usize, usize, usize)
 }
 
 /// The weights, none negative, with which the rows of `terms` come closest to `target`.
-fn least_squares(terms: &Array2<f64>, mut target: Array1<f64>) -> Array1<f64> {
-    let mut weights = Array1::<f64>::zeros(terms.nrows());
+/// Of several that do, as where a token is repeated, it keeps near the first `weights`.
+fn least_squares(
+    terms: &Array2<f64>,
+    mut target: Array1<f64>,
+    mut weights: Array1<f64>,
+) -> Array1<f64> {
+    target -= &weights.dot(terms);
     for _ in 0..300 {
         for (weight, term) in weights.iter_mut().zip(terms.rows()) {
             let change = (term.dot(&target) / term.dot(&term)).max(-*weight);

@@ -185,10 +185,10 @@ MUTATIONS = {
     "softmax not normalised": Mistake(
         softmax_as(lambda s: (s - s.amax(-1, keepdim=True)).exp()), ATTENTIONS
     ),
-    "softmax in base 2": Mistake(softmax_as(lambda s: (s * 0.6931472).softmax(-1)), ATTENTIONS),
+    "softmax in base 2": _scale(softmax_as(lambda s: (s * 0.6931472).softmax(-1))),
     "wrong epsilon": Mistake(wrong_epsilon, NORMS, cause="norm-epsilon"),
     "norm subtracts the mean": Mistake(argument(0, lambda x: x - x.mean(-1, keepdim=True)), NORMS),
-    "norm weight skipped": Mistake(argument(1, torch.ones_like), NORMS),
+    "norm weight skipped": Mistake(argument(1, torch.ones_like), NORMS, cause="unloaded-weights"),
     "norm weight plus one": Mistake(argument(1, lambda weight: weight + 1), NORMS, cause="norm-offset"),
     "norm by mean magnitude": Mistake(absolute_norm, NORMS),
     "residual dropped": Mistake(argument(0, torch.zeros_like), RESIDUALS),

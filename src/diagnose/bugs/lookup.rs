@@ -84,7 +84,11 @@ impl Keys {
 
     /// The slot that rightly holds a token of batch row `b`.
     pub fn slot(&self, b: usize, index: usize) -> Slot {
-        let column = self.places[b][index];
+        self.at(b, self.places[b][index])
+    }
+
+    /// The same by its column, which may be padding.
+    pub fn at(&self, b: usize, column: usize) -> Slot {
         let row = Some(b * self.length + column);
         Slot {
             column,

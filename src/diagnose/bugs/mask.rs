@@ -27,6 +27,8 @@ pub fn seeds(clues: &Clues) -> Bugs {
     let fixed = [
         Rule::NoWindow,
         Rule::Acausal,
+        Rule::NoMask { is_one_pass: false },
+        Rule::NoMask { is_one_pass: true },
         Rule::Causal,
         Rule::Ahead(-1),
         Rule::Ahead(1),
@@ -57,6 +59,10 @@ enum Rule {
     /// Only the keys of its own run of so many.
     Chunks(usize),
     Acausal,
+    /// Padding is seen too. A trace in one piece may be of one pass, whatever tokens were chosen.
+    NoMask {
+        is_one_pass: bool,
+    },
     Causal,
     /// The causal edge is this many keys late.
     Ahead(isize),
@@ -90,6 +96,11 @@ impl Rule {
                 query.slots(index / size * size..end.min((index / size + 1) * size))
             }
             Self::Acausal => query.slots(start..pass.end),
+            Self::NoMask { is_one_pass } => {
+                let (keys, b) = (query.keys, query.b);
+                let end = keys.places(b).get(pass.end).filter(|_| !is_one_pass);
+                Vec::from_iter((0..end.map_or(keys.length, |&end| end)).map(|t| keys.at(b, t)))
+            }
             Self::Causal => query.slots(start..index + 1),
             Self::Ahead(by) => query.slots(start..end.saturating_add_signed(by).min(pass.end)),
             Self::TopLeft => query.slots(0..index + 1 - pass.start),
@@ -140,7 +151,7 @@ impl Bug for Mask {
         match self.rule {
             Rule::Window(_) | Rule::NoWindow => "window",
             Rule::Chunks(_) => "chunks",
-            Rule::Acausal | Rule::Causal | Rule::Ahead(_) => "edge",
+            Rule::Acausal | Rule::NoMask { .. } | Rule::Causal | Rule::Ahead(_) => "edge",
             Rule::TopLeft | Rule::OwnPass | Rule::Packed => "passes",
             Rule::Missing(_) => "missing",
             Rule::Capacity(_) | Rule::Page(_) | Rule::Empty(_) => "empty",
@@ -185,7 +196,7 @@ impl Bug for Mask {
 
     fn rarity(&self) -> usize {
         match self.rule {
-            Rule::Window(_) | Rule::Ahead(_) => 1,
+            Rule::Window(_) | Rule::Ahead(_) | Rule::NoMask { .. } => 1,
             Rule::Chunks(_) | Rule::Missing(_) => 2,
             _ => 0,
         }
@@ -205,6 +216,7 @@ impl Bug for Mask {
             Rule::NoWindow => (format!("has no window; {right}"), WINDOW),
             Rule::Chunks(size) => (format!("lets a query see only its own run of {}", count(size, "key")), LENGTH),
             Rule::Acausal => ("has no causal mask: a query sees the later keys of its pass".to_owned(), CAUSAL),
+            Rule::NoMask { .. } => ("has no mask: a query sees the later keys of its pass, and any padding".to_owned(), CAUSAL),
             Rule::Causal => ("has a causal mask where the model has none".to_owned(), CAUSAL),
             Rule::Ahead(by) => {
                 let (keys, way) = (count(by.unsigned_abs(), "key"), if by > 0 { "late" } else { "early" });

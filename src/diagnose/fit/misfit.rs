@@ -72,6 +72,11 @@ impl Misfit {
         left(self) <= left(best) * (1.0 + TIE.max(TIE_IN_VARIANCES / count))
     }
 
+    /// Whether it is a copy of the engine's own values, which no replay of a rival can tie with.
+    pub fn is_copy(&self) -> bool {
+        self.wrong.left < 1e-3 * self.wrong.count
+    }
+
     pub fn carries_over(&self) -> bool {
         let gain = |sums: &Sums| sums.error - sums.left;
         gain(&self.fitted) > 0.0 && gain(&self.held_out) >= CARRIED_OVER * gain(&self.fitted)
@@ -130,11 +135,12 @@ impl<'a> Target<'a> {
         (is_finite && misfit.fitted.change > 0.0).then_some(misfit)
     }
 
-    /// The squared difference on the fitted elements of each of `heads` heads of `width` columns.
+    /// The squared difference on the wrong rows' fitted elements, for each of `heads` heads of `width`
+    /// columns.
     pub fn by_head(&self, value: &Value, heads: usize, width: usize) -> Vec<f64> {
         let mut left = vec![0.0; heads];
         self.each(value, |part, (i, j), error, change| {
-            if is_fitted(i, j) {
+            if is_fitted(i, j) && part.is_wrong_row[i] {
                 left[part.comparison.view.columns[j] / width] += (error - change).powi(2);
             }
         });

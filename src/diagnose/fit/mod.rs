@@ -26,6 +26,10 @@ const FAINT: f64 = 0.05;
 const PROMISING: f64 = 0.7;
 /// Once a fit is proved, its rivals must begin with this share of the likeness that it did.
 const RIVAL: f64 = 0.6;
+/// Almost any free part fits a weak finding at a token or two, far from its site.
+const WEAK: f64 = 3.0;
+const FEW_TOKENS: usize = 3;
+const SHORT_STRETCH: usize = 3;
 /// Fits begun for each form of a cause.
 const STARTS: usize = 3;
 /// Levels at which the ranks and steps are moved too.
@@ -64,6 +68,10 @@ pub fn fit(
         budget: budget / 2.0,
         outcome: Outcome::default(),
     };
+    let is_weak = (clues.assessment.error_over_noise()).is_some_and(|ratio| ratio < WEAK);
+    if is_weak && clues.wrong.len() < FEW_TOKENS && clues.steps().count() > SHORT_STRETCH {
+        return Ok(fitter.outcome);
+    }
     leads.extend(fitter.replay(seeds)?);
     fitter.budget = budget;
     leads.retain(|lead| lead.misfit.likeness() >= FAINT);
@@ -87,21 +95,28 @@ pub fn fit(
         let Some(lead) = fitter.refine(lead)? else {
             continue;
         };
-        if proved.iter().all(|(best, _)| lead.misfit.ties(best))
+        if proved
+            .iter()
+            .all(|(best, _)| best.is_copy() || lead.misfit.ties(best))
             && let Some(found) = fitter.prove(lead)?
         {
             proved.push(found);
             least_likeness = f64::max(least_likeness, RIVAL * likeness);
         }
     }
-    fitter.outcome.fits = closest(proved);
+    fitter.outcome.fits = closest(clues, proved);
     Ok(fitter.outcome)
 }
 
-/// One fit of each cause that ties with the best. None, if a mistake that has no name does.
-fn closest(mut proved: Vec<(Misfit, Fit)>) -> Vec<Fit> {
+/// One fit of each cause that ties with the best. Where a mistake that has no name does too,
+/// a free part proves nothing.
+fn closest(clues: &Clues, mut proved: Vec<(Misfit, Fit)>) -> Vec<Fit> {
     let misfits = Vec::from_iter(proved.iter().map(|(misfit, _)| *misfit));
-    proved.retain(|(misfit, _)| misfits.iter().all(|other| misfit.ties(other)));
+    proved.retain(|(misfit, _)| {
+        misfits
+            .iter()
+            .all(|other| other.is_copy() || misfit.ties(other))
+    });
     proved.sort_by_key(|(_, fit)| {
         let Confinement { ranks, tokens } = &fit.hypothesis.confinement;
         (
@@ -110,12 +125,15 @@ fn closest(mut proved: Vec<(Misfit, Fit)>) -> Vec<Fit> {
             fit.hypothesis.bug.rarity(),
         )
     });
+    if (proved.iter()).any(|(_, fit)| fit.hypothesis.bug.cause() == UNEXPLAINED) {
+        proved.retain(|(_, Fit { hypothesis, .. })| {
+            let step = clues.context.step(hypothesis.sites[0]);
+            hypothesis.bug.moved(&step, 0).is_empty()
+        });
+    }
     let mut fits: Vec<Fit> = Vec::new();
     for (_, fit) in proved {
         let cause = fit.hypothesis.bug.cause();
-        if cause == UNEXPLAINED {
-            return Vec::new();
-        }
         if fits
             .iter()
             .all(|known| known.hypothesis.bug.cause() != cause)

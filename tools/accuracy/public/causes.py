@@ -1,6 +1,7 @@
 """For each report, the causes that are right for it. They are model-labelled, before scoring."""
 
 ROPE = ("rope-frequencies", "config-setting")
+PADDING = ("mask-ignored", "attention-mask")
 
 CAUSES: dict[str, tuple[str, ...]] = {
     "meta-pytorch/gpt-fast#179": ROPE,
@@ -23,4 +24,24 @@ CAUSES: dict[str, tuple[str, ...]] = {
     "huggingface/transformers#25284": ("attention-mask",),
     "microsoft/onnxruntime#32600": ("overflow",),
     "NVIDIA/TensorRT-Model-Connect#1304": ("rope-frequencies",),
+    "willccbb/mlx_parallm#18": PADDING,
+    "vllm-project/vllm#22003": (),
+    "vllm-project/vllm-metal#665": ("config-setting",),
+    "GeeeekExplorer/nano-vllm#213": ("attention-mask",),
+    "predibase/lorax#120": ("fused-split",),
+    "Wenyueh/MinivLLM#98": ("attention-mask",),
+    "nntrainer/nntrainer#4317": ("attention-mask",),
+    "paiml/aprender#2030": ("attention-mask",),
+    "lablup/mlxcel#405": ("attention-mask",),
+    "Tandemn-Labs/tandemn-vllm#15": ("unloaded-weights",),
+    "vllm-project/vllm#676": ("kv-cache",),
+    "QwenLM/Qwen3#1424": ROPE,
+    "ggml-org/llama.cpp#5810": (),
+    "ModelEngine-Group/unified-cache-management#716": ("kv-cache",),
+    "vllm-project/vllm#2622": (),
+    "ROCm/vllm#28": (),
+    "unslothai/unsloth#1066": PADDING,
+    "mudler/LocalAI#6747": ("kv-cache",),
+    "microsoft/onnxruntime#31626": ("overflow",),
+    "ml-explore/mlx-lm#1109": ("kv-cache",),
 }

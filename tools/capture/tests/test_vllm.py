@@ -7,8 +7,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.skipif("DIFFTEST_VLLM" not in os.environ, reason="run tools/vllm-check")
+
+needs_avx512 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's FP8 cache needs AVX-512"
+)
 
 INSTALLED = Path(os.environ.get("DIFFTEST_VLLM", "")).absolute()
 PYTHON = INSTALLED / "venv" / "bin" / "python"
@@ -119,6 +124,20 @@ def test_the_newer_runner_of_the_official_wheel(script, models, kind):
     assert result["coverage"]["decoding"] == "greedy"
 
 
+def test_bugs_inside_attention_are_named(script):
+    bugs = ["cache_slot_off_by_one", "attention_scale_off_on_rank_1", "default_rope_theta"]
+    findings = script(SMOL, bugs=bugs, tensor_parallel_size=3)["findings"]
+    found = [(x["checkpoint"].split(".")[2], x["cause"], x["blamed_ranks"]) for x in findings]
+    assert found == [
+        ("4", "kv-cache", [0, 1, 2]),
+        ("9", "attention-scale", [1]),
+        ("15", "rope-frequencies", [0, 1, 2]),
+    ]
+    assert "1 slot later" in findings[0]["explanation"]["mistake"]
+    assert "rope_theta of 10000;" in findings[2]["explanation"]["mistake"]
+
+
+@needs_avx512
 def test_an_fp8_cache(script):
     result = script(SMOL, kv_cache_dtype="fp8")
     assert result["verdict"] == "consistent", result["findings"][:1] or result["doubts"]
@@ -126,25 +145,45 @@ def test_an_fp8_cache(script):
     assert "cuts keys and values toward zero" in str(result["quantisation"])
 
 
-def test_a_bug_beside_an_fp8_cache_is_located(script):
-    result = script(SMOL, bugs=["attention_scale_off"], kv_cache_dtype="fp8")
-    assert [x["checkpoint"] for x in result["findings"]] == [
-        "model.layers.9.self_attn.o_proj.input"
-    ]
+@pytest.mark.parametrize(
+    "cache",
+    [
+        pytest.param({"bugs": [], "kv_cache_dtype": "fp8"}, marks=needs_avx512, id="kernel"),
+        pytest.param({"bugs": ["cache_values_cut_to_fp8"], "flags": ["--kv-cache=fp8"]}, id="cut"),
+    ],
+)
+def test_a_bug_beside_an_fp8_cache_is_located(script, cache):
+    result = script(SMOL, **cache | {"bugs": [*cache["bugs"], "attention_scale_off"]})
+    found = [(x["checkpoint"], x["cause"]) for x in result["findings"]]
+    assert found == [("model.layers.9.self_attn.o_proj.input", "attention-scale")]
 
 
-@pytest.mark.parametrize(("preset", "ranks"), [("FP8", 1), ("FP8_DYNAMIC", 2), ("W8A8", 1)])
-def test_quantised_weights_and_activations(script, models, tmp_path, monkeypatch, preset, ranks):
+@pytest.fixture
+def quantised(models, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "quantisation" / "tests")
     from checkpoints import compressed_tensors
 
-    compressed_tensors(models / "llama", tmp_path / "model", preset)
-    bugs = ["projection_two_percent_off"] + ["scales_of_rank_0"] * (ranks > 1)
-    result = script(tmp_path / "model", bugs=bugs, tensor_parallel_size=ranks, dtype="bfloat16")
+    def save(preset):
+        compressed_tensors(models / "llama", tmp_path / "model", preset)
+        return tmp_path / "model"
+
+    return save
+
+
+# The CPU build crashes on static FP8 scales, with or without difftest.
+def test_fp8_weights_and_activations(script, quantised):
+    bugs = ["projection_two_percent_off", "scales_of_rank_0"]
+    result = script(quantised("FP8_DYNAMIC"), bugs=bugs, tensor_parallel_size=2, dtype="bfloat16")
     found = [(x["checkpoint"].split(".")[4], x["cause"]) for x in result["findings"]]
     scales = [("gate_proj", "quantisation-scale"), ("up_proj", "quantisation-scale")]
-    assert found == [("down_proj", "unexplained")] + scales * (ranks > 1), result["doubts"]
+    assert found == [("down_proj", "unexplained"), *scales], result["doubts"]
     assert result["quantisation"]["activations"]
+
+
+def test_int8_weights_and_activations_raise_no_alarm(script, quantised):
+    result = script(quantised("W8A8"), dtype="bfloat16")
+    assert result["findings"] == []
+    assert result["quantisation"]["activations"] == "int8-token"
 
 
 def test_a_compiled_model_gives_its_logits_alone(script, models):

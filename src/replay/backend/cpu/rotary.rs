@@ -52,11 +52,13 @@ fn turn(
         x + f64::from(jitter.error(x as f32, x as f32, 0.0, last_places.powi(2) as f32))
     };
     let frequencies = rotation.frequencies.each_ref().map(|exact| {
-        Vec::from_iter(
-            exact
-                .iter()
-                .map(|&frequency| in_f32(frequency, 4.0 + 8.0 * frequency.ln().abs(), a)),
-        )
+        Vec::from_iter(exact.iter().map(|&frequency| {
+            in_f32(
+                frequency,
+                4.0 + 8.0 * frequency.abs().max(1e-30).ln().abs(),
+                a,
+            )
+        }))
     });
 
     copy_with(x.view(), |i, row| {

@@ -52,11 +52,11 @@ class Bugs:
         spoil(mlp, tensor_model_parallel_all_reduce)
 
     def attention_scale_off(self):
-        self.block(9).self_attn.attn.impl.scale *= 1.05
+        self.block(9).self_attn.attn.impl.scale *= 1.1
 
     def attention_scale_off_on_rank_1(self):
         if self.rank == 1:
-            self.block(9).self_attn.attn.impl.scale *= 1.1
+            self.attention_scale_off()
 
     def cache_slot_off_by_one(self):
         spoil_cache_writes(self.block(4), lambda keys, values, slots: (keys, values, slots + 1))
