@@ -1,6 +1,7 @@
 //! What a wrong checkpoint shows before any bug is tried on it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ndarray::Array2;
@@ -12,6 +13,9 @@ use crate::judge::{Assessment, ReplayContext, wrong_lines};
 use crate::reference::Op;
 use crate::replay::{Recorded, Step};
 
+/// Fewer wrong tokens than this prove nothing alone.
+const LEAST_IN_PASS: usize = 4;
+
 pub struct Clues<'c> {
     pub context: &'c ReplayContext<'c>,
     pub assessment: &'c Assessment,
@@ -22,7 +26,7 @@ pub struct Clues<'c> {
 }
 
 /// Those of the node's `B·T` that are wrong on some rank.
-pub fn wrong_rows(assessment: &Assessment) -> BTreeSet<usize> {
+fn wrong_rows(assessment: &Assessment) -> BTreeSet<usize> {
     BTreeSet::from_iter(assessment.wrong().flat_map(|comparison| {
         (wrong_lines(comparison, 1).0.into_iter()).map(|i| comparison.view.rows[i])
     }))
@@ -65,6 +69,17 @@ impl<'c> Clues<'c> {
     /// `[B, T]`, of the checkpoint's stack.
     pub fn own_passes(&self) -> &Array2<Pass> {
         &self.passes.0[self.step().node().sequence]
+    }
+
+    /// The rows of the first wrong request, up to the end of its first wrong pass, if enough of
+    /// them are wrong, and others are too.
+    pub fn first_pass(&self) -> Option<Range<usize>> {
+        let passes = self.own_passes();
+        let at @ (b, _) = *(self.wrong.iter()).min_by_key(|&&at| passes[at].columns.start)?;
+        let end = passes[at].columns.end;
+        let count = self.wrong.range((b, 0)..(b, end)).count();
+        let first = b * passes.ncols();
+        ((LEAST_IN_PASS..self.wrong.len()).contains(&count)).then_some(first..first + end)
     }
 
     pub fn is_all_zero(&self) -> bool {

@@ -5,63 +5,25 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, Bugs, Description, UnevenSplit, setting};
+use super::bugs::{Bug, Bugs, UnevenSplit, attention, mask, setting};
 use super::catalogue::{catalogue, seeds};
 use super::clues::Clues;
 use super::confinement::Confinement;
 use super::describe::describe;
 use super::hypothesis::Hypothesis;
+use super::naming::{leave_open, name};
 use super::search::{self, Fit, Outcome};
-use super::{
-    experts, fit, not_finite, overflow, overview, scopes, selection, unreduced, weighed, when,
-};
-use crate::judge::{self, Assessment, Comparator, Options, ReplayContext, Suspect, Test};
-use crate::model::Model;
-use crate::outcome::{Evidence, Explanation, Finding, Report, Status};
+use super::{experts, fit, not_finite, overflow, scopes, selection, unreduced, weighed, when};
+use crate::judge::{self, Assessment, Comparator, ReplayContext, Suspect, Test};
+use crate::outcome::{Evidence, Finding, Status};
 use crate::reference::{NodeId, Op};
-use crate::replay::{Recorded, Step};
-use crate::support::words::{count, numbered};
-use crate::trace::Trace;
+use crate::replay::Recorded;
+use crate::support::words::count;
 
 /// Unexplained findings for which the rest of the trace and the model is searched.
 const THOROUGH_FINDINGS: usize = 3;
 /// After this many fits have failed at one kind of checkpoint, no more are tried there.
 const FAILED_FITS: usize = 2;
-
-/// Judges a trace and explains what is wrong with it. `progress` is told how many operations are
-/// done, of how many.
-pub fn examine(
-    model: &Model,
-    trace: &Trace,
-    options: &Options,
-    watch: &mut Watch,
-    progress: &(dyn Fn(usize, usize) + Sync),
-) -> Result<Report> {
-    let mut explain = explainer(options.effort);
-    let mut products: Option<HashSet<String>> = None;
-    let mut explain = |context: &ReplayContext, suspect: Suspect, finding: &mut Finding| {
-        products.get_or_insert_with(|| overview::products(context));
-        let is_finding = !matches!(suspect, Suspect::Harmless(_));
-        explain(context, suspect, finding)?;
-        if is_finding {
-            watch(context, finding)
-        } else {
-            Ok(())
-        }
-    };
-    let mut report = judge::judge(model, trace, options, &mut explain, progress)?;
-    let overview = products.and_then(|products| overview::coarse_products(&report, &products));
-    if let Some((overview, first)) = overview.zip(report.findings.first_mut()) {
-        first.evidence.insert(0, overview.into());
-    }
-    if let Some((closeup, first)) = report.closeup.as_mut().zip(report.findings.first_mut()) {
-        closeup.keys = first.keys.take();
-    }
-    Ok(report)
-}
-
-/// Is shown each explained finding, while the tensors that it rests on are at hand.
-pub type Watch<'w> = dyn FnMut(&ReplayContext, &Finding) -> Result<()> + 'w;
 
 /// Explains the findings of one run, in order.
 pub fn explainer(effort: f64) -> Box<judge::Explain<'static>> {
@@ -263,6 +225,32 @@ impl Diagnosis {
         Ok(())
     }
 
+    /// Bugs in attention that explain the first wrong pass of one request. Later passes also read
+    /// what it left in the cache, and other requests what is in no trace.
+    fn in_first_pass(&mut self, clues: &Clues) -> Result<Option<(Vec<Fit>, Evidence)>> {
+        let context = clues.context;
+        let attends = |id: &NodeId| matches!(context.graph.nodes[*id].op, Op::Attend(_));
+        let Some(scope) = clues.first_pass().filter(|_| attends(&clues.assessment.id)) else {
+            return Ok(None);
+        };
+        let part = clues.assessment.within(&scope);
+        if part.status() != Some(Status::Wrong) {
+            return Ok(None);
+        }
+        let own = Clues::new(context, &part);
+        let mut outcome = self.search(context, &own)?;
+        if outcome.fits.is_empty() {
+            self.fit(&own, &mut outcome)?;
+        }
+        (outcome.fits).retain(|fit| fit.hypothesis.sites.iter().all(attends));
+        let remark = format!(
+            "That is proved on batch row {}, up to position {}. Some other tokens stay wrong with it, as they would if the cache keeps more than the trace shows.",
+            scope.start / clues.own_passes().ncols(),
+            scope.len() - 1
+        );
+        Ok((!outcome.fits.is_empty()).then(|| (outcome.fits, Evidence::Remark(remark))))
+    }
+
     fn explain_values(&mut self, clues: &Clues, finding: &mut Finding) -> Result<()> {
         let (context, assessment) = (clues.context, clues.assessment);
         // Any change that saturates gives a tensor of one value, so that proves none of them.
@@ -299,17 +287,21 @@ impl Diagnosis {
             let settings = setting::all(context, assessment)?;
             outcome.fits = self.search_among(context, clues.probe(), &settings)?.fits;
         }
-        if outcome.fits.len() > 1 {
-            outcome
-                .fits
-                .retain(|fit| fit.hypothesis.bug.cause() != setting::CAUSE);
+        if outcome.fits.is_empty()
+            && let Some((fits, remark)) = self.in_first_pass(clues)?
+        {
+            (outcome.fits, outcome.untried) = (fits, 0);
+            finding.evidence.push(remark);
         }
-
-        // A stretch that is fitted to the data can cover the whole buffer, and then says no more.
-        if outcome.fits.len() > 1 {
-            outcome
-                .fits
-                .retain(|fit| fit.hypothesis.bug.cause() != unreduced::CAUSE);
+        // Each says no more than a rival that fits as well: a stretch that is fitted to the data can
+        // cover the whole buffer.
+        let has =
+            |cause: &str| (outcome.fits.iter()).any(|fit| fit.hypothesis.bug.cause() == cause);
+        let wider = has(attention::MASK_IGNORED).then_some(mask::CAUSE);
+        for cause in [setting::CAUSE, unreduced::CAUSE].into_iter().chain(wider) {
+            if outcome.fits.len() > 1 {
+                (outcome.fits).retain(|fit| fit.hypothesis.bug.cause() != cause);
+            }
         }
         for Fit { hypothesis, .. } in &outcome.fits {
             self.known
@@ -340,7 +332,9 @@ impl Diagnosis {
             }
             [
                 Fit {
-                    hypothesis, proof, ..
+                    hypothesis,
+                    error_over_noise,
+                    ..
                 },
             ] => {
                 let sections = hypothesis
@@ -352,18 +346,12 @@ impl Diagnosis {
                 let (step, site) = (context.step(hypothesis.sites[0]), hypothesis.site(context));
                 hypothesis.bug.cause().clone_into(&mut finding.cause);
                 finding.evidence.extend(hypothesis.bug.evidence(&step));
-                if !proof.other_requests.is_empty() {
-                    finding.evidence.push(Evidence::Remark(format!(
-                        "That leaves a few tokens of {} wrong, where the cache may hold an earlier request's values. It explains all other requests.",
-                        numbered("batch row", &proof.other_requests)
-                    )));
-                }
                 name(
                     finding,
                     hypothesis.describe(context),
                     &step,
                     site,
-                    Some(proof.error_over_noise),
+                    Some(*error_over_noise),
                 );
                 if redealt.is_none() {
                     self.show_keys(clues, Some(hypothesis), finding)?;
@@ -388,65 +376,4 @@ impl Diagnosis {
         }
         Ok(())
     }
-}
-
-fn name(
-    finding: &mut Finding,
-    description: Description,
-    step: &Step,
-    site: String,
-    after: Option<f64>,
-) {
-    finding.blamed_ranks = description
-        .blamed_ranks
-        .iter()
-        .map(|&rank| step.global_rank(rank))
-        .collect();
-    finding.explanation = Some(Explanation {
-        mistake: description.mistake,
-        site,
-        error_over_noise_after: after,
-        advice: description.advice.to_owned(),
-    });
-}
-
-/// Several causes fit: gives each, and what would tell the closest two apart.
-fn leave_open(
-    context: &ReplayContext,
-    assessment: &Assessment,
-    fits: &[Fit],
-    finding: &mut Finding,
-) -> Result<()> {
-    finding.cause = "ambiguous".to_owned();
-    for Fit {
-        hypothesis, proof, ..
-    } in fits
-    {
-        let (cause, description) = (hypothesis.bug.cause(), hypothesis.describe(context));
-        finding.candidates.push(cause.to_owned());
-        finding
-            .evidence
-            .extend(hypothesis.bug.evidence(&context.step(hypothesis.sites[0])));
-        finding.evidence.push(Evidence::Candidate {
-            cause: cause.to_owned(),
-            site: hypothesis.site(context),
-            error_over_noise: proof.error_over_noise,
-            mistake: description.mistake,
-        });
-    }
-    let differing = search::first_difference(
-        context,
-        assessment,
-        [&fits[0].hypothesis, &fits[1].hypothesis],
-    )?;
-    let is_recorded = |id: NodeId| {
-        context
-            .record(id)
-            .is_some_and(|record| record.ranks.len() == context.ranks())
-    };
-    finding.evidence.push(match differing.filter(|&id| !is_recorded(id)) {
-        Some(id) => Evidence::TellsApart { checkpoint: context.name(id).to_owned() },
-        None => "They compute nearly the same here. To tell them apart, run with another rank count and a longer, padded batch.".into(),
-    });
-    Ok(())
 }

@@ -1,17 +1,13 @@
 //! A bug at some places, and the test of whether it reproduces the engine's tensor.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
 use ndarray::Zip;
 
 use super::bugs::{Bug, Description};
-use super::clues::wrong_rows;
 use super::confinement::Confinement;
-use crate::judge::{
-    Assessment, Comparator, ReplayContext, Test, in_order_of, relative_size, rows_of,
-};
+use crate::judge::{Assessment, Comparator, ReplayContext, Test, in_order_of, relative_size};
 use crate::outcome::Status;
 use crate::reference::{Graph, NodeId};
 use crate::replay::{Call, OpOverride, Recorded, ReplayVariant, Step, Value};
@@ -26,15 +22,6 @@ const LEFT_OVER_IF_NOISY: f64 = 0.15;
 /// The RMS of z that may remain. The judge's limit can be far wider, because a false alarm costs
 /// more than a miss; here a wrong name costs more than none.
 const MOST_RMS: f64 = 1.5;
-
-/// The share of the tokens that a bug in the cache may leave wrong, in other requests.
-const LEFT_IN_OTHERS: f64 = 0.125;
-
-pub struct Proof {
-    pub error_over_noise: f64,
-    /// The batch rows in which a few tokens stay wrong.
-    pub other_requests: Vec<usize>,
-}
 
 #[derive(Clone)]
 pub struct Hypothesis {
@@ -87,11 +74,12 @@ impl Hypothesis {
         self.confinement.qualify(&step, self.bug.describe(&step))
     }
 
-    /// Judges the checkpoint again with the bug in the reference.
-    pub fn prove(&self, context: &ReplayContext, before: &Assessment) -> Result<Option<Proof>> {
-        let after = Comparator::new(context, Some(self)).assess(context, before.id)?;
-        if after.status() == Some(Status::Wrong) && self.bug.depends_on_history() {
-            return Ok(in_some_requests(context, before, &after));
+    /// Judges the checkpoint again with the bug in the reference, and gives the error over noise
+    /// that remains, if it passes.
+    pub fn prove(&self, context: &ReplayContext, before: &Assessment) -> Result<Option<f64>> {
+        let mut after = Comparator::new(context, Some(self)).assess(context, before.id)?;
+        if let Some(scope) = &before.scope {
+            after = after.within(scope);
         }
         let gap = |assessment: &Assessment| {
             let gaps = assessment.comparisons.iter().filter_map(|c| {
@@ -110,11 +98,7 @@ impl Hypothesis {
             Some(Status::Unjudged) => gap(&after) <= LEFT_OVER_IF_NOISY * gap(before).min(1.0),
             _ => false,
         };
-        let error_over_noise = after.error_over_noise().filter(|_| is_close && passes);
-        Ok(error_over_noise.map(|error_over_noise| Proof {
-            error_over_noise,
-            other_requests: Vec::new(),
-        }))
+        Ok(after.error_over_noise().filter(|_| is_close && passes))
     }
 
     /// The operations that it is in, as one name with `*` where they differ.
@@ -135,31 +119,6 @@ impl Hypothesis {
         segments.dedup_by(|a, b| *a == "*" && *b == "*");
         segments.join(".")
     }
-}
-
-/// A proof on the requests that are right `after` the bug is put in, if one of those was wrong.
-fn in_some_requests(
-    context: &ReplayContext,
-    before: &Assessment,
-    after: &Assessment,
-) -> Option<Proof> {
-    let (_, length) = context.recording.shape(before.id);
-    let left = wrong_rows(after);
-    let others = BTreeSet::from_iter(left.iter().map(|row| row / length));
-    let is_mended = |row: &usize| !others.contains(&(row / length));
-    let all = rows_of(after.comparisons.iter().map(|own| &own.view));
-    if left.len() as f64 > LEFT_IN_OTHERS * all.len() as f64
-        || !wrong_rows(before).iter().any(is_mended)
-    {
-        return None;
-    }
-    let mended = after.on(context, all.into_iter().filter(is_mended).collect())?;
-    let ratios = (mended.comparisons.iter()).map(|own| own.over_limits(&own.view.observed));
-    let error_over_noise = ratios.fold(0.0, f64::max);
-    (error_over_noise <= 1.0).then(|| Proof {
-        error_over_noise,
-        other_requests: others.into_iter().collect(),
-    })
 }
 
 /// Each change's value for a checkpoint, without rounding.

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::costs::Costs;
 use super::fit::{Lead, Target};
-use super::hypothesis::{Hypothesis, Proof, distance, replay_exactly};
+use super::hypothesis::{Hypothesis, distance, replay_exactly};
 use crate::judge::{Assessment, ReplayContext, relative_size};
 use crate::reference::NodeId;
 use crate::replay::{Replay, ReplayVariant, Value};
@@ -18,7 +18,7 @@ const PROOFS_OF_A_CAUSE: usize = 3;
 /// A hypothesis that reproduces the engine's tensor.
 pub struct Fit {
     pub hypothesis: Hypothesis,
-    pub proof: Proof,
+    pub error_over_noise: f64,
     pub distance: f64,
 }
 
@@ -132,11 +132,11 @@ fn prove(
             continue;
         }
         attempts.push(cause);
-        if let Some(proof) = hypothesis.prove(context, assessment)? {
+        if let Some(error_over_noise) = hypothesis.prove(context, assessment)? {
             fits.retain(|fit| !is_rival(fit));
             fits.push(Fit {
                 hypothesis: hypothesis.clone(),
-                proof,
+                error_over_noise,
                 distance,
             });
         }

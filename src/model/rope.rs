@@ -20,6 +20,11 @@ pub struct Rope {
     pub magnitude: f64,
 }
 
+/// By how much YaRN makes cosines and sines larger.
+pub fn yarn_growth(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
+}
+
 /// How a model that was first trained on `original` positions is stretched to more.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Scaling {
@@ -169,7 +174,7 @@ impl Reader<'_> {
         let low = table.positive("beta_slow")?.unwrap_or(1.0);
         let high = table.positive("beta_fast")?.unwrap_or(32.0);
         check_turns(["beta_slow", "beta_fast"], low, high)?;
-        let grown = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let grown = |weight: f64| yarn_growth(factor, weight);
         let weights: [Option<f64>; 2] = [table.number("mscale")?, table.number("mscale_all_dim")?];
         let magnitude = match weights {
             [Some(own), Some(all)] if own > 0.0 && all > 0.0 => grown(own) / grown(all),

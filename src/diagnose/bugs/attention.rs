@@ -10,6 +10,8 @@ use crate::reference::{Matrix, Op};
 use crate::replay::{Call, Step, Value, put_columns, take_columns};
 use crate::support::words::numbered;
 
+pub const MASK_IGNORED: &str = "mask-ignored";
+
 pub fn all(context: &ReplayContext) -> Bugs {
     let offsets = [
         BiasOffset::Rank,
@@ -166,7 +168,7 @@ impl Bug for Positions {
         match self {
             Self::QueryAtZero => "cache-position",
             Self::TwoSided => "bucket-direction",
-            Self::Unmasked | Self::PaddingCounted => "mask-ignored",
+            Self::Unmasked | Self::PaddingCounted => MASK_IGNORED,
         }
     }
 

@@ -28,8 +28,8 @@ const LEAST_GAIN: f64 = 50.0;
 
 struct BlockTable {
     site: NodeId,
-    /// For a request, each slot's token as a row of `B·T`.
-    tables: Arc<BTreeMap<usize, Vec<usize>>>,
+    /// For a request, each slot's token as a row of `B·T`, or `None` if it is empty.
+    tables: Arc<BTreeMap<usize, Vec<Option<usize>>>>,
     /// The batch row and first token of each pass that reads them.
     readers: Arc<BTreeSet<(usize, usize)>>,
     passes: Arc<Passes>,
@@ -40,9 +40,11 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
         return Ok(Vec::new());
     };
     let of_request = |b: usize| keys.places(b).iter().enumerate().map(move |x| (b, x));
-    let (indices, tokens): (Vec<usize>, Vec<usize>) = ((0..keys.rows()).flat_map(of_request))
-        .map(|(b, (index, t))| (index, b * keys.length + t))
-        .unzip();
+    let (indices, tokens): (Vec<usize>, Vec<Option<usize>>) = ((0..keys.rows())
+        .flat_map(of_request))
+    .map(|(b, (index, t))| (index, Some(b * keys.length + t)))
+    .chain((0..PAGES[0]).map(|index| (index, None)))
+    .unzip();
     let wrong = || clues.wrong.iter().filter_map(|&(b, t)| keys.query(b, t));
     let readers = BTreeSet::from_iter(wrong().map(|query| (query.b, query.pass.start)));
     let work = keys.length * tokens.len() * QUERIES * clues.step().node().width;
@@ -59,7 +61,7 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
             let right = keys.query(b, t).map_or(0..0, |query| query.right);
             heads.iter().map(move |head| (head, right.clone()))
         }));
-        let first = tokens.partition_point(|&token| token < b * keys.length);
+        let first: usize = (0..b).map(|b| keys.places(b).len()).sum();
         let table = choose(&heads, first..first + keys.places(b).len(), &indices);
         tables.insert(b, Vec::from_iter(table.into_iter().map(|i| tokens[i])));
     }
@@ -131,7 +133,7 @@ impl Bug for BlockTable {
             let mut slots = query.slots(query.right.clone());
             if readers.contains(&(query.b, query.pass.start)) {
                 for (slot, &token) in slots.iter_mut().zip(&tables[&query.b][query.right.clone()]) {
-                    let (key, value) = (Some(token), Some(token));
+                    let (key, value) = (token, token);
                     *slot = Slot {
                         key,
                         value,
@@ -147,17 +149,21 @@ impl Bug for BlockTable {
         let (sequence, length) = (step.sequence(), step.sequence().ids.ncols());
         let changed = Vec::from_iter(self.tables.iter().flat_map(|(&b, table)| {
             let own = sequence.places(b).zip(table);
-            own.filter_map(move |(t, &token)| (token != b * length + t).then_some((b, t, token)))
+            let changed = own.filter(move |&(t, &token)| token != Some(b * length + t));
+            changed.map(move |(t, &token)| (b, t, token))
         }));
         let example = changed.first().map(|(b, t, token)| {
-            format!(
-                ": position {t} of batch row {b} holds those of position {} of batch row {}",
-                token % length,
-                token / length
-            )
+            let held = token.map_or("zeros".to_owned(), |row| {
+                format!(
+                    "those of position {} of batch row {}",
+                    row % length,
+                    row / length
+                )
+            });
+            format!(": position {t} of batch row {b} holds {held}")
         });
         let does = format!(
-            "reads other tokens' keys and values in {} of its cache{}",
+            "reads other keys and values than its tokens' in {} of its cache{}",
             count(changed.len(), "slot"),
             example.unwrap_or_default()
         );

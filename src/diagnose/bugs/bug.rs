@@ -88,11 +88,6 @@ pub trait Bug: Send + Sync {
         false
     }
 
-    /// Whether its effect may depend on earlier requests, which the trace does not show.
-    fn depends_on_history(&self) -> bool {
-        false
-    }
-
     /// Whether, in attention, it changes how a head weighs its own keys.
     fn reweighs(&self) -> bool {
         true

@@ -121,10 +121,6 @@ impl Bug for Cache {
         CAUSE
     }
 
-    fn depends_on_history(&self) -> bool {
-        true
-    }
-
     fn form(&self) -> &'static str {
         match self.holds {
             Holds::Zeros => "zeros",

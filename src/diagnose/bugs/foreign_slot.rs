@@ -43,7 +43,7 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
         let first = (clues.wrong.range((b, 0)..).next()).and_then(|&(b, t)| keys.query(b, t));
         let (places, cached) = (keys.places(b), first.map_or(0, |query| query.pass.start));
         let at = Vec::from_iter(places[cached..].iter().map(|&t| (b, t)));
-        let tokens = Vec::from_iter(places.iter().map(|t| b * keys.length + t));
+        let tokens = Vec::from_iter(places.iter().map(|t| Some(b * keys.length + t)));
         let heads = queries::heads(clues, &keys, &at, |_| tokens.clone())?;
         if heads.len() < LEAST_QUERIES {
             return Ok(Vec::new());

@@ -33,7 +33,7 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
     let wrong = Vec::from_iter(clues.wrong.iter().copied());
     let heads = queries::heads(clues, &keys, &wrong, |query| {
         let slots = query.slots(0..query.pass.end).into_iter();
-        slots.filter_map(|slot| slot.key).collect()
+        slots.map(|slot| slot.key).collect()
     })?;
     let seen = heads.into_iter().filter_map(|((b, column), heads)| {
         Some(((b, column), choose(&heads, keys.query(b, column)?.right)))

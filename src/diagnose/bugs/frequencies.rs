@@ -7,7 +7,7 @@ use super::bug::{Bug, Bugs, Description, boxed};
 use super::rotary::turned_at;
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::free;
-use crate::model::rope::{Rope, Scaling};
+use crate::model::rope::{Rope, Scaling, yarn_growth};
 use crate::replay::backend::AttentionPlan;
 use crate::replay::{Call, Step, Value};
 use crate::support::dtype::Dtype;
@@ -44,7 +44,8 @@ pub fn seeds(clues: &Clues) -> Bugs {
     ];
     let all = (fixed.into_iter().chain(thetas).chain(shares))
         .chain([0.25, 0.8, 1.25, 4.0].map(Wrong::Slowed))
-        .chain([2.0, 8.0, 32.0].map(Wrong::Factor));
+        .chain([2.0, 8.0, 32.0].map(Wrong::Factor))
+        .chain([2.0, 8.0, 32.0].map(Wrong::FactorAndMagnitude));
     boxed(all)
 }
 
@@ -57,6 +58,8 @@ enum Wrong {
     Unscaled,
     /// Of the model's own kind of scaling.
     Factor(f64),
+    /// Of YaRN, whose magnitude follows from it.
+    FactorAndMagnitude(f64),
     /// LongRoPE's long factors for its short ones, and the reverse.
     OtherFactors,
     /// Every frequency is divided by this.
@@ -90,9 +93,14 @@ impl Wrong {
         if let Self::Unscaled | Self::Theta { unscaled: true, .. } = self {
             (rope.scaling, rope.magnitude) = (Scaling::None, 1.0);
         }
+        if let (Self::FactorAndMagnitude(used), Scaling::Yarn { factor, .. }) =
+            (self, &rope.scaling)
+        {
+            rope.magnitude *= yarn_growth(used, 1.0) / yarn_growth(*factor, 1.0);
+        }
         match (self, &mut rope.scaling) {
             (Self::Theta { theta, .. }, _) => rope.theta = theta,
-            (Self::Factor(used), scaling) => {
+            (Self::Factor(used) | Self::FactorAndMagnitude(used), scaling) => {
                 factor(scaling).into_iter().for_each(|own| *own = used)
             }
             (Self::OtherFactors, Scaling::LongRope { short, long, .. }) => {
@@ -139,6 +147,9 @@ impl Wrong {
                     .map(|theta| Self::Theta { theta, unscaled }),
             ),
             Self::Factor(factor) => boxed(others(factor).into_iter().map(Self::Factor)),
+            Self::FactorAndMagnitude(factor) => {
+                boxed(others(factor).into_iter().map(Self::FactorAndMagnitude))
+            }
             Self::Slowed(factor) => boxed(others(factor).into_iter().map(Self::Slowed)),
             _ => Vec::new(),
         }
@@ -157,6 +168,7 @@ impl Bug for Wrong {
             } => "theta",
             Self::Theta { .. } => "theta alone",
             Self::Factor(_) => "factor",
+            Self::FactorAndMagnitude(_) => "factor and magnitude",
             Self::Slowed(_) => "slowed",
             Self::Share { .. } => "share",
             _ => "",
@@ -169,6 +181,7 @@ impl Bug for Wrong {
             match *self {
                 Self::Unscaled => rope.scaling != Scaling::None,
                 Self::Factor(_) => factor(&mut rope.scaling.clone()).is_some(),
+                Self::FactorAndMagnitude(_) => matches!(rope.scaling, Scaling::Yarn { .. }),
                 Self::OtherFactors => is_long,
                 // LongRoPE has a factor for each of the model's own pairs, and no more.
                 Self::Share { channels, are_kept } => {
@@ -233,7 +246,7 @@ impl Bug for Wrong {
                 free::in_words(theta)
             ),
             Self::Unscaled => "ignores the model's rope_scaling".to_owned(),
-            Self::Factor(used) => format!(
+            Self::Factor(used) | Self::FactorAndMagnitude(used) => format!(
                 "scales its rotary frequencies by a factor of {}; the model's is {}",
                 free::in_words(used),
                 free::in_words(factor(&mut scaling).map_or(1.0, |right| *right))

@@ -37,6 +37,8 @@ pub fn seeds(clues: &Clues) -> Bugs {
         Rule::Packed,
         Rule::Capacity(length),
         Rule::Capacity(4 * length),
+        Rule::Length(clues.context.recording.batch.prefill.min(length)),
+        Rule::Length(length),
         Rule::Page(16),
         Rule::Empty(1),
     ];
@@ -75,6 +77,8 @@ enum Rule {
     /// It also sees empty slots: up to this many in all, to the end of a page, or just so many.
     Capacity(usize),
     Page(usize),
+    /// It takes the request to have this many keys, and aligns the causal edge with the last.
+    Length(usize),
     Empty(usize),
 }
 
@@ -121,6 +125,12 @@ impl Rule {
             Self::Capacity(size) => with_empty(size.saturating_sub(pass.end)),
             Self::Page(size) => with_empty(pass.end.next_multiple_of(size) - pass.end),
             Self::Empty(count) => with_empty(count),
+            Self::Length(size) => {
+                let (edge, mut slots) = (end + size.saturating_sub(pass.end), with_empty(size));
+                slots.splice(..end - start, query.slots(start..edge.min(pass.end)));
+                slots.truncate(edge - start);
+                slots
+            }
         }
     }
 }
@@ -154,6 +164,7 @@ impl Bug for Mask {
             Rule::Acausal | Rule::NoMask { .. } | Rule::Causal | Rule::Ahead(_) => "edge",
             Rule::TopLeft | Rule::OwnPass | Rule::Packed => "passes",
             Rule::Missing(_) => "missing",
+            Rule::Length(_) => "length",
             Rule::Capacity(_) | Rule::Page(_) | Rule::Empty(_) => "empty",
         }
     }
@@ -183,6 +194,7 @@ impl Bug for Mask {
             Rule::Window(size) => sized(size, Rule::Window),
             Rule::Chunks(size) => sized(size, Rule::Chunks),
             Rule::Capacity(size) => sized(size, Rule::Capacity),
+            Rule::Length(size) => sized(size, Rule::Length),
             Rule::Empty(count) => sized(count, Rule::Empty),
             Rule::Page(_) if level == 0 => self.with([4, 8, 16, 32, 64, 128, 256].map(Rule::Page)),
             Rule::Ahead(by) => self.with(free::offset(by, level).into_iter().map(Rule::Ahead)),
@@ -230,6 +242,7 @@ impl Bug for Mask {
             Rule::Missing(ref columns) => (format!("hides the keys at {}", free::span("position", columns)), LENGTH),
             Rule::Packed => ("lets a query see the keys of the requests before its own".to_owned(), LENGTH),
             Rule::Capacity(size) => (format!("does not mask the empty slots of a cache of about {size}"), LENGTH),
+            Rule::Length(size) => (format!("takes a request to have {size} keys before it has, which moves its causal mask and takes in empty slots"), LENGTH),
             Rule::Page(size) => (format!("does not mask the empty slots of the last page of {size}"), LENGTH),
             Rule::Empty(n) => (format!("lets each query see {} too", count(n, "empty slot")), LENGTH),
         };

@@ -56,13 +56,13 @@ fn columns(clues: &Clues) -> usize {
     wrong.map(|own| own.view.columns.len()).sum()
 }
 
-/// The wrong ranks' heads of the queries `at`, each against its `tokens`, as rows of `B·T`. There
-/// are none if they would be too large.
+/// The wrong ranks' heads of the queries `at`, each against its `tokens`, as rows of `B·T` or
+/// `None` for an empty slot. There are none if they would be too large.
 pub fn heads(
     clues: &Clues,
     keys: &Keys,
     at: &[(usize, usize)],
-    tokens: impl Fn(&Query) -> Vec<usize>,
+    tokens: impl Fn(&Query) -> Vec<Option<usize>>,
 ) -> Result<Heads> {
     let (step, length, mut heads) = (clues.step(), keys.length, Heads::new());
     let queries = at.iter().filter_map(|&(b, t)| keys.query(b, t));
@@ -90,6 +90,7 @@ pub fn heads(
                 let (own, shared) = (head * d..(head + 1) * d, head / group);
                 let bias = (plan.biases.as_ref()).map(|biases| biases.of(b, head, column));
                 let scores = Array1::from_iter(tokens.iter().map(|&token| {
+                    let Some(token) = token else { return 0.0 };
                     let key = k.slice(s![token, shared * d..(shared + 1) * d]);
                     let score = plan.scale * q.slice(s![row, own.clone()]).dot(&key);
                     let score = (plan.soft_cap).map_or(score, |cap| cap * (score / cap).tanh());
@@ -101,7 +102,8 @@ pub fn heads(
                     f64::from(is_fitted(i, first + c)) / f64::from(comparison.sigma[[i, first + c]])
                 });
                 let gaps = Array2::from_shape_fn((tokens.len(), d), |(key, c)| {
-                    (f64::from(v[[tokens[key], shared * d + c]]) - observed[c]) * scale[c]
+                    let value = tokens[key].map_or(0.0, |token| v[[token, shared * d + c]]);
+                    (f64::from(value) - observed[c]) * scale[c]
                 });
                 heads.entry((b, column)).or_default().push(Head {
                     head,

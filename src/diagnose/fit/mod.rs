@@ -277,13 +277,15 @@ impl Fitter<'_> {
         };
         let (misfit, hypothesis) = (lead.misfit, self.simplify(lead)?.hypothesis);
         self.outcome.spent += self.costs.of_proof(&hypothesis);
-        Ok(hypothesis.prove(context, assessment)?.map(|proof| {
-            let fit = Fit {
-                hypothesis,
-                proof,
-                distance,
-            };
-            (misfit, fit)
-        }))
+        Ok(hypothesis
+            .prove(context, assessment)?
+            .map(|error_over_noise| {
+                let fit = Fit {
+                    hypothesis,
+                    error_over_noise,
+                    distance,
+                };
+                (misfit, fit)
+            }))
     }
 }

@@ -1,8 +1,9 @@
 //! How a checkpoint compares with its replay.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use ndarray::Zip;
+use ndarray::{Axis, Zip};
 
 use super::scores::Scores;
 use super::sums;
@@ -47,6 +48,18 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    /// At the rows of a view that is part of its own, with the scores of the whole.
+    pub(super) fn part(&self, view: View) -> Self {
+        let rows = view.rows.iter();
+        let places = Vec::from_iter(rows.filter_map(|row| self.view.rows.binary_search(row).ok()));
+        Self {
+            expected: self.expected.select(Axis(0), &places).into(),
+            sigma: self.sigma.select(Axis(0), &places),
+            view,
+            ..*self
+        }
+    }
+
     /// About the smallest relative error, spread over the tensor, that would have failed.
     pub fn detectable(&self) -> Option<f64> {
         self.noise.map(|noise| noise * self.limits.rms)
@@ -54,13 +67,8 @@ impl Comparison {
 
     /// Whether `x`, in the engine's place, would pass the tests of size.
     pub fn would_pass(&self, x: &Matrix) -> bool {
-        self.over_limits(x) <= 1.0
-    }
-
-    /// Its worst score in them, as a multiple of the limit.
-    pub fn over_limits(&self, x: &Matrix) -> f64 {
         let scores = sums::scores(x.view(), &self.expected, &self.sigma);
-        scores.over(self.limits).largest()
+        scores.over(self.limits).largest() <= 1.0
     }
 
     pub(super) fn is_off_at_few_rows(&self) -> bool {
@@ -95,14 +103,39 @@ pub struct Assessment {
     pub near_ties: usize,
     /// A few tokens are off, after a choice that replay cannot see into.
     pub may_have_tied: bool,
-    /// The tokens that it is confined to, if it is.
+    /// The tokens that stand for it, and that its replays compute, if those are not all.
     pub sample: Option<Sample>,
+    /// The rows that are left of it, where the others no longer count.
+    pub scope: Option<Range<usize>>,
 }
 
 impl Assessment {
     /// A replay whose values its views can be taken of.
     pub fn replay<'m>(&self, variants: Vec<ReplayVariant<'m>>) -> Replay<'m> {
         Replay::new(variants).on(self.sample.clone())
+    }
+
+    /// As if only these of the node's rows were recorded.
+    pub fn within(&self, scope: &Range<usize>) -> Self {
+        let part = |whole: &Comparison| {
+            let rows = 0..=*whole.view.rows.last()?;
+            let left_out = Vec::from_iter(rows.map(|row| !scope.contains(&row)));
+            let mut part = whole.part(whole.view.without(&left_out)?);
+            part.scores = sums::scores(part.view.observed.view(), &part.expected, &part.sigma);
+            let ratio = part.scores.over(part.limits).largest();
+            if part.status == Status::Wrong && part.test != Test::Finite && ratio <= 1.0 {
+                part.status = Status::Ok;
+            }
+            part.error_over_noise = part.error_over_noise.map(|_| ratio);
+            Some(part)
+        };
+        Self {
+            stretch: self.stretch.clone(),
+            comparisons: self.comparisons.iter().filter_map(part).collect(),
+            sample: None,
+            scope: Some(scope.clone()),
+            ..*self
+        }
     }
 
     pub fn wrong(&self) -> impl Iterator<Item = &Comparison> + Clone {

@@ -128,6 +128,7 @@ impl<'m> Comparator<'m> {
                 near_ties: 0,
                 may_have_tied: false,
                 sample: None,
+                scope: None,
             },
             None => self.assess_whole(context, stretch, id, along, is_tainted)?,
         };
@@ -235,6 +236,7 @@ impl<'m> Comparator<'m> {
             near_ties,
             may_have_tied,
             sample: None,
+            scope: None,
         })
     }
 

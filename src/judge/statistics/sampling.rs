@@ -174,21 +174,12 @@ impl Assessment {
     pub fn on(&self, context: &ReplayContext, rows: BTreeSet<usize>) -> Option<Self> {
         Sample::fits(context, &self.stretch.nodes)?;
         let sample = Sample(rows.into_iter().collect());
-        let part = |whole: &Comparison| {
-            let view = whole.view.on(&sample)?;
-            let rows = view.rows.iter();
-            let places = Vec::from_iter(rows.filter_map(|x| whole.view.rows.binary_search(x).ok()));
-            Some(Comparison {
-                expected: whole.expected.select(Axis(0), &places).into(),
-                sigma: whole.sigma.select(Axis(0), &places),
-                view,
-                ..*whole
-            })
-        };
+        let part = |whole: &Comparison| Some(whole.part(whole.view.on(&sample)?));
         Some(Self {
             stretch: self.stretch.clone(),
             comparisons: self.comparisons.iter().filter_map(part).collect(),
             sample: Some(sample.clone()),
+            scope: self.scope.clone(),
             ..*self
         })
     }
