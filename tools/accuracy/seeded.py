@@ -51,7 +51,7 @@ def _draw_config(family: str, number: int, rng: Random) -> Config:
     )
 
 
-class _Weights:
+class Weights:
     """Draws weights with a few huge channels in the residual, and peaked attention."""
 
     def __init__(self, config: Config, rng: Random) -> None:
@@ -124,4 +124,4 @@ def save_seeded(folder: Path, family: str, number: int, rng: Random) -> None:
     config = _draw_config(family, number, rng)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config.settings(), indent=2))
-    save_file(_Weights(config, rng).draw(), folder / "model.safetensors", {"format": "pt"})
+    save_file(Weights(config, rng).draw(), folder / "model.safetensors", {"format": "pt"})

@@ -18,8 +18,9 @@ from .entries import Entry, checkpoints
 from .first import FIRST
 from .scores import NAMED, UNNAMED, WRONGLY_NAMED, causes_given, score
 from .second import SECOND
+from .third import THIRD
 
-SETS = {"first": FIRST, "second": SECOND}
+SETS = {"first": FIRST, "second": SECOND, "third": THIRD}
 COLUMNS = ("Report", "What the engine did", "Verdict", "At first change", "Cause given", "Score")
 
 

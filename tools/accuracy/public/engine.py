@@ -88,7 +88,7 @@ class Engine:
     def forward(self, ids: Tensor, mask: Tensor, start: int | None) -> None:
         self.start, self.length, self.block = start, ids.shape[1], 0
         self.live = torch.cat([self.live, mask.bool()], 1)
-        scale = self.config.d_model**0.5 if self.setup.gemma else 1
+        scale = self.embedding_scale()
         x = self.keep("model.embed_tokens", self.weight("model.embed_tokens.weight")[ids] * scale)
         for block in range(self.config.blocks):
             self.block = block
@@ -156,18 +156,17 @@ class Engine:
             normed = self.normalise(qkv[part].unflatten(-1, heads), self.gain(name))
             qkv[part] = self.keep(name, normed.flatten(2), own=True)
         q, k, v = (value.unflatten(-1, heads).transpose(1, 2) for value in qkv.values())
-        self.write(self._turn(k), v)
+        self.write(self.turn(k), v)
         k, v = (held.repeat_interleave(q.shape[1] // held.shape[1], 1) for held in self.read())
-        return self._partial(f"{at}.o_proj", merge_heads(self.attend(self._turn(q), k, v)))
-
-    def _turn(self, x: Tensor) -> Tensor:
-        speeds, gain = rotation(self.config, *self.rope())
-        return self.style.rotate(x * gain, self.positions(), speeds)
+        return self._partial(f"{at}.o_proj", merge_heads(self.attend(self.turn(q), k, v)))
 
     # What follows is for bugs to override.
 
     def store(self, name: str, exact: Tensor) -> Tensor:
         return exact.to(STORAGE[self.setup.precision])
+
+    def embedding_scale(self) -> float:
+        return self.config.d_model**0.5 if self.setup.gemma else 1.0
 
     def receive(self, x: Tensor) -> Tensor:
         """A block's input, from the output of the one before."""
@@ -212,6 +211,10 @@ class Engine:
 
     def positions(self) -> Tensor:
         return (self.live.cumsum(1) - 1).clamp_min(0)[:, -self.length :]
+
+    def turn(self, x: Tensor) -> Tensor:
+        speeds, gain = rotation(self.config, *self.rope())
+        return self.style.rotate(x * gain, self.positions(), speeds)
 
     def write(self, k: Tensor, v: Tensor) -> None:
         if old := self.cache.get((self.block, self.rank)):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..config import EOS, PAD, T5, Config, read_config
 from ..models import Model
-from ..seeded import _Weights
+from ..seeded import Weights
 
 VOCABULARY, WIDTH, BLOCKS = 256, 64, 2
 
@@ -110,7 +110,7 @@ class Setup:
     def save_model(self, folder: Path, seed: str) -> Model:
         """A seeded model, stored in bf16."""
         config = read_config(self.settings)
-        source = _Weights(config, Random(seed))
+        source = Weights(config, Random(seed))
         weights = source.draw()
         if self.family in WITH_HEAD_NORMS:
             _add_head_norms(weights, config, source)
@@ -130,14 +130,14 @@ def draw_tokens(rows: int, length: int, seed: int) -> Tensor:
     return torch.randint(2, VOCABULARY, (rows, length), generator=source)
 
 
-def _add_head_norms(weights: dict[str, Tensor], config: Config, source: _Weights) -> None:
+def _add_head_norms(weights: dict[str, Tensor], config: Config, source: Weights) -> None:
     for block in range(config.blocks):
         for norm in ("q_norm", "k_norm"):
             weight = 1.6 * (0.2 * source.normal(config.d_kv)).exp()
             weights[f"model.layers.{block}.self_attn.{norm}.weight"] = weight
 
 
-def _make_gemma(weights: dict[str, Tensor], config: Config, source: _Weights) -> None:
+def _make_gemma(weights: dict[str, Tensor], config: Config, source: Weights) -> None:
     """Adds the norms after the sublayers, and takes out what Gemma's forward pass puts back."""
     weights[f"{config.table}.weight"] /= config.d_model**0.5
     for block in range(config.blocks):
