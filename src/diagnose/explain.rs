@@ -248,7 +248,7 @@ impl Diagnosis {
             scope.start / clues.own_passes().ncols(),
             scope.len() - 1
         );
-        Ok((!outcome.fits.is_empty()).then(|| (outcome.fits, Evidence::Remark(remark))))
+        Ok((!outcome.fits.is_empty()).then_some((outcome.fits, Evidence::Remark(remark))))
     }
 
     fn explain_values(&mut self, clues: &Clues, finding: &mut Finding) -> Result<()> {

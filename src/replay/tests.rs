@@ -75,6 +75,10 @@ impl Broken {
 }
 
 impl Backend for Broken {
+    fn rotate(&self, plan: &AttentionPlan, qk: [&Matrix; 2]) -> Option<[Matrix; 2]> {
+        Cpu.rotate(plan, qk)
+    }
+
     fn linear(&self, inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matrix> {
         // Only a batch of replays reaches the kernel for many rows.
         let factor = self.factor("linear")

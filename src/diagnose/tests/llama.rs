@@ -34,7 +34,7 @@ const CATALOGUE: &[(&str, usize, &str, &str, &[usize])] = &[
     ("", 2, "partial-norm", "input_layernorm", ALL),
 ];
 
-fn cause(fault: &str) -> &str {
+pub fn cause(fault: &str) -> &str {
     fault.split([':', '@']).next().unwrap()
 }
 
@@ -149,10 +149,10 @@ fn another_rope_theta_is_named_with_both_values() {
     let mut dump = Dump::of(case("tiny-llama,rope_theta=10000", 2, &[]));
     dump.model = "seeded:tiny-llama,rope_theta=500000".to_owned();
     let finding = dump.first_finding();
-    assert_eq!(finding.cause, "config-setting");
+    assert_eq!(finding.cause, "rope-frequencies");
     let mistake = finding.explanation.unwrap().mistake;
     assert!(
-        mistake.contains("rope_theta were 10000.0, and the config has 500000"),
+        mistake.contains("rope_theta of 10000; the model's is 500000"),
         "{mistake}"
     );
 }

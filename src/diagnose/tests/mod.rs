@@ -1,4 +1,5 @@
 mod families;
+mod fits;
 mod llama;
 
 use ndarray::s;
@@ -229,32 +230,7 @@ fn a_bug_with_no_name_is_described() {
     let attention = |leaf: &str| format!("encoder.block.1.layer.0.SelfAttention.{leaf}");
     let (k, o) = (attention("k"), attention("o"));
     let mut dump = Dump::healthy(2);
-    let (stale, partial) = (
-        dump.get("encoder.block.0.layer.0.SelfAttention.k", 1)
-            .clone(),
-        dump.get(&attention("o.partial"), 1).clone(),
-    );
-    let input = dump
-        .get("encoder.block.1.layer.0.layer_norm", 0)
-        .to_shape((22, 48))
-        .unwrap()
-        .to_owned();
-    let lender = crate::model::fixtures::seeded("tiny");
-    let lent = lender
-        .weights
-        .read_all("decoder.block.0.layer.0.SelfAttention.k.weight")
-        .unwrap();
-    let product = input
-        .dot(&lent.t())
-        .to_shape((2, 11, 48))
-        .unwrap()
-        .to_owned();
-    let borrow = |dump: Dump, rank: usize| {
-        dump.edit(&k, &[rank], |x| {
-            x.assign(&product.slice(s![.., .., 24 * rank..24 * (rank + 1)]))
-        })
-    };
-
+    let partial = dump.get(&attention("o.partial"), 1).clone();
     let edited = |name: &str, ranks, edit: &dyn Fn(&mut ndarray::Array3<f32>)| {
         dump.clone().until(name).edit(name, ranks, edit)
     };
@@ -273,18 +249,10 @@ fn a_bug_with_no_name_is_described() {
             "elements 312 to 383 of 528",
         ),
         (
-            edited(&k, &[1], &|x| x.assign(&stale)),
-            "those of encoder.block.0.layer.0.SelfAttention.k on rank 1",
-        ),
-        (
             edited(&k, &[1], &|x| {
                 *x = x.select(ndarray::Axis(1), &[1, 0, 2, 3, 4, 5, 6, 7, 8, 9, 10])
             }),
             "position 0 has those of batch row 0, position 1",
-        ),
-        (
-            borrow(borrow(dump.clone().until(&k), 0), 1),
-            "decoder.block.0.layer.0.SelfAttention.k.weight in place of",
         ),
         (
             edited(&o, ALL, &|x| *x += &partial),

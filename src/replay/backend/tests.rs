@@ -1,11 +1,13 @@
 //! Each fast kernel against the naive reference, on random shapes and values.
 
+use std::sync::Arc;
+
 use approx::assert_abs_diff_eq;
 use ndarray::{Array2, Axis, ShapeBuilder, s};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{AttentionPlan, Backend, Cpu, Norm, Weight};
+use super::{AttentionPlan, Backend, Cpu, Lookup, Norm, Slot, Weight};
 use crate::model::Model;
 use crate::model::architecture::{Activation, Attention, PositionBias, Window};
 use crate::model::rope::{Rope, Scaling};
@@ -111,6 +113,22 @@ proptest! {
         let naive = attend(&attention, [q.view(), k.view(), v.view()], &keys, &rows);
         let plan = AttentionPlan::new(&attention, &keys);
         assert_agrees(&naive, |jitter| Cpu.attend(&plan, [&q, &k, &v], jitter).select(Axis(0), &rows));
+
+        let some = Vec::from_iter(rows.iter().copied().step_by(3));
+        let queries = Some(some.iter().map(|row| (row / length, row % length)).collect());
+        let (sampled, own) = (AttentionPlan { queries, ..plan.clone() }, q.select(Axis(0), &some));
+        let naive_of_some = attend(&attention, [q.view(), k.view(), v.view()], &keys, &some);
+        assert_agrees(&naive_of_some, |jitter| Cpu.attend(&sampled, [&own, &k, &v], jitter));
+
+        // A query that is given just the keys that it sees anyway.
+        let right = plan.clone();
+        let lookup = Some(Lookup(Arc::new(move |b, t| {
+            let first = right.first_keys.as_ref().map_or(0, |first| first[[b, t]]);
+            let seen = (first..if right.causal { t + 1 } else { length }).filter(|&key| right.visible[[b, key]]);
+            Some(seen.map(|column| Slot { column, key: Some(b * length + column), value: Some(b * length + column) }).collect())
+        })));
+        let by_slots = AttentionPlan { lookup, ..plan.clone() };
+        assert_agrees(&naive, |jitter| Cpu.attend(&by_slots, [&q, &k, &v], jitter).select(Axis(0), &rows));
 
         // Fewer queries than keys are the last positions.
         let last = [length - 1, 2 * length - 1];

@@ -2,6 +2,7 @@
 
 ROPE = ("rope-frequencies", "config-setting")
 PADDING = ("mask-ignored", "attention-mask")
+KEYS = ("kv-cache", "attention-mask")
 
 CAUSES: dict[str, tuple[str, ...]] = {
     "meta-pytorch/gpt-fast#179": ROPE,
@@ -44,4 +45,24 @@ CAUSES: dict[str, tuple[str, ...]] = {
     "mudler/LocalAI#6747": ("kv-cache",),
     "microsoft/onnxruntime#31626": ("overflow",),
     "ml-explore/mlx-lm#1109": ("kv-cache",),
+    "TransformerLensOrg/TransformerLens#27": ("attention-scale",),
+    "TransformerLensOrg/TransformerLens#693": (),
+    "vllm-project/vllm#3775": ("fused-split",),
+    "ml-explore/mlx-lm#1457": (),
+    "huggingface/candle#3410": ("rope-position", "qk-permutation"),
+    "NVIDIA/FasterTransformer#363": (),
+    "flagos-ai/vllm-plugin-FL#368": KEYS,
+    "OpenNMT/CTranslate2#1074": ("overflow",),
+    "ml-explore/mlx-lm#1623": ("norm-offset",),
+    "LMCache/LMCache#4467": ("kv-cache",),
+    "ggml-org/llama.cpp#4755": (),
+    "Comfy-Org/ComfyUI#15048": ("wrong-weight", "config-setting"),
+    "rajveer43/VeloxQuant-MLX#137": KEYS,
+    "rajveer43/VeloxQuant-MLX#370": KEYS,
+    "ggml-org/llama.cpp#28000": (),
+    "ericcurtin/vllm-vulkan#22": (),
+    "ollama/ollama#15975": (*ROPE, "attention-scale"),
+    "huggingface/transformers#29285": ("rope-position", "rope-frequencies"),
+    "ggml-org/llama.cpp#21451": (),
+    "ml-explore/mlx-lm#1384": (*KEYS, "rope-position"),
 }
