@@ -354,3 +354,29 @@ fn gpu_check_passes_healthy_kernels_and_fails_a_broken_one() {
     ];
     check(broken, 1, &failures);
 }
+
+#[test]
+#[ignore = "needs tools/setup/cuda"]
+fn replays_large_products_run_on_the_gpu() {
+    let (standin, folder) = (Standin::new(), TempDir::new().unwrap());
+    let ids = Vec::from_iter((0..80).map(|i| (3 + i).to_string())).join(",");
+    let trace = folder.path().display();
+    let record = format!(
+        "--model seeded:tiny-llama,d_model=512,d_ff=1024,blocks=1 --input-ids {ids} \
+         --max-new-tokens 1 --inject gate-up-swapped --device cpu --save-trace {trace}"
+    );
+    let on_cpu = report(&difftest(&record).output().unwrap(), "diverged");
+    let on_gpu = report(
+        &run(&standin, &format!("--trace {trace} --device cuda"), &[]),
+        "diverged",
+    );
+    let notes = on_gpu["notes"].to_string();
+    assert!(
+        notes.contains("on the GPU in f32") && !notes.contains("left the GPU"),
+        "{notes}"
+    );
+    assert!(!on_cpu["notes"].to_string().contains("GPU"));
+    for key in ["checkpoint", "cause"] {
+        assert_eq!(on_gpu["findings"][0][key], on_cpu["findings"][0][key]);
+    }
+}

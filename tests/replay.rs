@@ -41,6 +41,8 @@ fn every_fault_is_reached_again() {
             .unwrap()
             .contains("expect: diverged")
             && path.parent().unwrap().ends_with("cases")
+            // It has no tensor to replay.
+            && name != "ranks-disagree"
         {
             let finding = reproduce(&bench, &format!("layer-by-layer cases/{name}.yaml"));
             assert_eq!(finding["cause"], name);
@@ -106,9 +108,13 @@ fn sparse_traces_are_reached_again() {
 }
 
 #[test]
-fn nameless_bugs_are_reached_again_with_their_evidence() {
+fn findings_are_reached_again_with_their_evidence() {
     const NORM: &str = "encoder.block.1.layer.0.layer_norm";
-    for (factor, words) in [(f32::NAN, "NaN"), (1.01, "1.01"), (0.0, "stale")] {
+    for (factor, words) in [
+        (f32::NAN, ["unexplained", "NaN"]),
+        (1.01, ["unexplained", "1.01"]),
+        (0.0, ["stale-buffer", "encoder.block.0.layer.0.layer_norm"]),
+    ] {
         let bench = Bench::new();
         bench.run(&format!("{TINY} --dtype f32 --save-trace trace"), 0);
         let mut stale = Vec::new();
@@ -129,7 +135,7 @@ fn nameless_bugs_are_reached_again_with_their_evidence() {
         });
         let finding = reproduce(&bench, "layer-by-layer --trace trace");
         assert_eq!(finding["checkpoint"], NORM);
-        mentions(&finding.to_string(), &["unexplained", words]);
+        mentions(&finding.to_string(), &words);
     }
 }
 

@@ -12,7 +12,7 @@ use super::{Case, Command, Prompts, value};
 use crate::support::limits;
 use crate::support::text;
 
-const KEYS: [&str; 24] = [
+const KEYS: [&str; 26] = [
     "model",
     "revision",
     "reference",
@@ -25,6 +25,8 @@ const KEYS: [&str; 24] = [
     "dtype",
     "activations",
     "kv_cache",
+    "layers",
+    "effort",
     "device",
     "transport",
     "inject",
@@ -108,6 +110,8 @@ impl Case {
             "dtype" => self.dtype = Some(value::precision(name(node)?)?),
             "activations" => self.activations = Some(value::activations(name(node)?)?),
             "kv_cache" => self.kv_cache = Some(value::kv_cache(name(node)?)?),
+            "layers" => self.layers = Some(names(node)?.join(",").parse()?),
+            "effort" => self.effort = Some(value::effort(name(node)?)?),
             "device" => self.device = Some(value::device(name(node)?)?),
             "transport" => self.transport = Some(value::transport(name(node)?)?),
             "timeout" => self.timeout = Some(value::seconds(name(node)?)?),

@@ -13,9 +13,10 @@ use std::time::Duration;
 
 use crate::engine::Padding;
 use crate::launch::Launcher;
-use crate::model::{Opening, ReferenceKind};
+use crate::model::{Opening, ReferenceKind, Wanted};
 use crate::outcome::Verdict;
 use crate::support::dtype::Precision;
+use crate::support::layers::Layers;
 
 /// The model of a run that names none. It needs no download.
 pub const DEFAULT_MODEL: &str = "seeded:small";
@@ -91,6 +92,10 @@ pub struct Case {
     /// The formats that another engine quantises to, as `quantisation` reads them.
     pub activations: Option<String>,
     pub kv_cache: Option<String>,
+    /// The only blocks to record and judge.
+    pub layers: Option<Layers>,
+    /// Diagnosis may take this many times its usual work.
+    pub effort: Option<usize>,
     pub device: Option<Device>,
     pub transport: Option<Transport>,
     /// What starts MPI ranks. It belongs to the machine, so no case file sets it.
@@ -125,6 +130,10 @@ impl Case {
             reference: self.reference.unwrap_or(ReferenceKind::Auto),
             trust_remote_code: self.trust_remote_code,
             python,
+            wanted: Wanted {
+                layers: self.layers.clone(),
+                with_ends: false,
+            },
         }
     }
 
@@ -146,6 +155,8 @@ impl Case {
             dtype: self.dtype.or(base.dtype),
             activations: self.activations.or(base.activations),
             kv_cache: self.kv_cache.or(base.kv_cache),
+            layers: self.layers.or(base.layers),
+            effort: self.effort.or(base.effort),
             device: self.device.or(base.device),
             transport: self.transport.or(base.transport),
             launcher: self.launcher.or(base.launcher),

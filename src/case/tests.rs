@@ -29,11 +29,13 @@ fn reads_every_key() {
           ignore_eos: yes, padding: Right, TP: '4', dtype: BF16, device: CPU, transport: threads, \
           inject: head-order, require: [a.*, b], timeout: 1.5, trace: t, expect: diverged, \
           skip: slow, capture_tokens: 64, capture-mib: 8, keep_compiled: on, \
-          activations: fp8-token, kv-cache: q8_0}",
+          activations: fp8-token, kv-cache: q8_0, layers: [0-3, 9], effort: 4}",
     );
     let expected = Case {
         reference: None,
         trust_remote_code: false,
+        layers: "0-3,9".parse().ok(),
+        effort: Some(4),
         model: Some("org/name".into()),
         revision: Some("0012".into()),
         prompts: texts(&["Name a river."]),

@@ -25,6 +25,10 @@ pub fn capture_tokens(text: &str) -> Result<usize> {
     count(text, limits::POSITIONS)
 }
 
+pub fn effort(text: &str) -> Result<usize> {
+    count(text, 1000)
+}
+
 pub fn mebibytes(text: &str) -> Result<usize> {
     count(text, 1 << 20)
 }

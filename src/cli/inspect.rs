@@ -41,7 +41,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let opening = Opening {
         reference: ReferenceKind::Auto,
         trust_remote_code: arguments.trust_remote_code,
-        python: None,
+        ..Opening::default()
     };
     let found = inspect(&arguments.trace, model, revision, &opening)?;
     print(&match arguments.format {

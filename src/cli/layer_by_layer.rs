@@ -108,6 +108,12 @@ pub struct Arguments {
     #[arg(long, value_name = "BOOL", value_parser = value::switch, help_heading = RECORDING)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     keep_compiled: Option<bool>,
+    /// Record and judge only these blocks, from the engine's own inputs, as in 0-3,79
+    #[arg(long, value_name = "LIST", help_heading = JUDGING)]
+    layers: Option<crate::support::layers::Layers>,
+    /// Let diagnosis take this many times its usual work [default: 1]
+    #[arg(long, value_name = "N", value_parser = value::effort, help_heading = JUDGING)]
+    effort: Option<usize>,
     /// Judge this recorded trace in place of running the engine
     #[arg(long, value_name = "DIR", help_heading = JUDGING)]
     trace: Vec<PathBuf>,
@@ -179,6 +185,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
             }),
         capture_tokens: arguments.capture_tokens,
         capture_mib: arguments.capture_mib,
+        layers: arguments.layers,
+        effort: arguments.effort,
         keep_compiled: arguments.keep_compiled,
         inject: arguments.inject,
         require: arguments.require,

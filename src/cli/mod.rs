@@ -2,6 +2,7 @@
 
 mod capture;
 mod collectives;
+mod compact;
 mod doctor;
 mod inspect;
 mod internal;
@@ -35,6 +36,7 @@ enum Command {
     Snapshot(snapshot::Arguments),
     Collectives(collectives::Arguments),
     Inspect(inspect::Arguments),
+    Compact(compact::Arguments),
     Capture(capture::Arguments),
     Doctor(doctor::Arguments),
     #[command(flatten)]
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
             )),
             Command::Inspect(arguments) => inspect::run(arguments),
             Command::LayerByLayer(arguments) => layer_by_layer::run(*arguments),
+            Command::Compact(arguments) => compact::run(arguments),
             Command::Replay(arguments) => replay::run(arguments),
             Command::Snapshot(arguments) => snapshot::run(arguments),
             Command::Capture(arguments) => capture::run(arguments),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, Bugs, UnevenSplit, attention, mask, setting};
+use super::bugs::{Bug, Bugs, UnevenSplit, attention, mask, reduce, setting, unloaded};
 use super::catalogue::{catalogue, seeds};
 use super::clues::Clues;
 use super::confinement::Confinement;
@@ -30,6 +30,7 @@ pub fn explainer(effort: f64) -> Box<judge::Explain<'static>> {
     let mut diagnosis = Diagnosis {
         known: Vec::new(),
         named: HashSet::new(),
+        wrong: HashSet::new(),
         budget: 2.0 * effort,
         budget_of_fits: 2.0 * effort,
         effort,
@@ -46,6 +47,8 @@ struct Diagnosis {
     known: Vec<(Arc<dyn Bug>, Confinement)>,
     /// The sections in which a bug was named, each with its cause.
     named: HashSet<(usize, &'static str)>,
+    /// The checkpoints of the findings so far.
+    wrong: HashSet<NodeId>,
     /// The budgets that one finding may take.
     effort: f64,
     /// What is left for this run.
@@ -69,6 +72,7 @@ impl Diagnosis {
         match suspect {
             Suspect::Values(assessment) => {
                 let clues = Clues::new(context, assessment);
+                self.wrong.insert(assessment.id);
                 finding.when = Some(when::when(&clues));
                 finding.extent.experts = experts::suspects(context, assessment)?.named;
                 // With no communication on the stretch, a rank's wrong value is its own doing.
@@ -170,6 +174,14 @@ impl Diagnosis {
                     || self.named.contains(&(section(first), bug.cause()))
             })
         });
+        // A wrong partial sum does not show whether it holds the bias.
+        let follows_wrong_terms = |&id: &NodeId| {
+            let node = &context.graph.nodes[id];
+            node.op == Op::AllReduce && self.wrong.contains(&node.inputs[0])
+        };
+        if bug.cause() == unloaded::MISSING_BIAS {
+            hypotheses.retain(|(_, own)| !own.sites.iter().any(follows_wrong_terms));
+        }
         hypotheses
     }
 
@@ -279,8 +291,16 @@ impl Diagnosis {
             }
         }
         let context = redealt.as_ref().unwrap_or(context);
+        let has = |fit: &Fit, cause: &str| fit.hypothesis.bug.cause() == cause;
         if outcome.fits.is_empty() {
             self.fit(clues, &mut outcome)?;
+        } else if outcome.fits.iter().all(|fit| has(fit, unreduced::CAUSE)) {
+            // It may be all of the buffer, in some passes.
+            outcome
+                .leads
+                .retain(|lead| lead.hypothesis.bug.cause() == reduce::MISSING);
+            let leads = std::mem::take(&mut outcome.leads);
+            (outcome.fits).extend(fit::fit(clues, leads, Vec::new(), self.effort)?.fits);
         }
         // A cause of its own says more, and each setting means building the model anew.
         if outcome.fits.is_empty() && self.unexplained < THOROUGH_FINDINGS {
@@ -295,9 +315,11 @@ impl Diagnosis {
         }
         // Each says no more than a rival that fits as well: a stretch that is fitted to the data can
         // cover the whole buffer.
-        let has =
-            |cause: &str| (outcome.fits.iter()).any(|fit| fit.hypothesis.bug.cause() == cause);
-        let wider = has(attention::MASK_IGNORED).then_some(mask::CAUSE);
+        let sees_padding = outcome
+            .fits
+            .iter()
+            .any(|fit| has(fit, attention::MASK_IGNORED));
+        let wider = sees_padding.then_some(mask::CAUSE);
         for cause in [setting::CAUSE, unreduced::CAUSE].into_iter().chain(wider) {
             if outcome.fits.len() > 1 {
                 (outcome.fits).retain(|fit| fit.hypothesis.bug.cause() != cause);

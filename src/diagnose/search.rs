@@ -124,7 +124,7 @@ fn prove(
         // One that is this much further off than a hypothesis that passed cannot pass too.
         let is_hopeless = fits.iter().any(|fit| {
             distance > 10.0 * fit.distance.max(0.5)
-                || (is_rival(fit) && distance > 0.9 * fit.distance)
+                || (is_rival(fit) && distance >= 0.9 * fit.distance)
         });
         if is_hopeless
             || attempts.iter().filter(|&&tried| tried == cause).count() >= PROOFS_OF_A_CAUSE

@@ -40,6 +40,7 @@ impl<D: Device> Forward<D> {
         let linears = config.stacks[last]
             .sublayers
             .iter()
+            .filter(|at| rank.settings.runs(at.block))
             .flat_map(|at| at.linears());
         let projections: usize = linears
             .map(|linear| cut(linear.projection, sizes).width())

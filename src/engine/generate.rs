@@ -54,6 +54,7 @@ impl Task for Work<'_> {
             compute_dtype: Some(settings.dtype.into()),
             weight_dtype: Some(settings.dtype),
             decoding: Decoding::Greedy,
+            layers: settings.layers.clone(),
             run_id: Some(run_id(settings, prompts)),
             ..Metadata::default()
         };

@@ -76,7 +76,8 @@ pub fn supervise(
 /// The other end of [`supervise`]: runs this process's ranks.
 pub fn serve(folder: &Folder) -> Result<()> {
     let job: Job = folder.job()?;
-    let model = Model::open_for_tokens(&job.model, job.revision.as_deref())?;
+    let opening = crate::model::Opening::for_engine(job.settings.layers.clone());
+    let model = Model::open_for_tokens(&job.model, job.revision.as_deref(), &opening)?;
     if job.is_mpi {
         return job.serve_mpi(folder, &model);
     }

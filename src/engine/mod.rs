@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
 use crate::support::dtype::Dtype;
+use crate::support::layers::Layers;
 use crate::support::limits;
 pub use batch::Padding;
 use device::DeviceKind;
@@ -43,8 +44,16 @@ pub struct Settings {
     /// By default left. An encoder's prompts are always padded on the right.
     pub padding: Option<Padding>,
     pub faults: Vec<Fault>,
+    /// The only blocks to run. Each takes the result of the last one that ran.
+    pub layers: Option<Layers>,
     /// The longest time in which no rank makes progress.
     pub timeout: Duration,
+}
+
+impl Settings {
+    fn runs(&self, block: usize) -> bool {
+        (self.layers.as_ref()).is_none_or(|layers| layers.contains(block))
+    }
 }
 
 /// Refuses whatever can be refused without running. Reads no weights.
@@ -73,6 +82,16 @@ pub fn check(model: &Model, settings: &Settings, prompts: &[Vec<u32>]) -> Result
         config.start_token.is_none() || settings.padding != Some(Padding::Left),
         "--padding left is for Llama-style models, and a T5 is padded on the right: leave it out"
     );
+    if let Some(layers) = &settings.layers {
+        layers.check(
+            config
+                .stacks
+                .iter()
+                .map(|stack| stack.blocks())
+                .max()
+                .unwrap_or(0),
+        )?;
+    }
     batch::check(config, prompts, settings.max_new_tokens)?;
     Plan::new(config, settings, prompts).map(drop)
 }

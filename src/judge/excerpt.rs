@@ -13,7 +13,7 @@ use super::sharding::Sharding;
 use super::statistics::Comparator;
 use super::variations::spared_rows;
 use super::walk::Walk;
-use crate::model::{Model, Reading};
+use crate::model::{Model, Reading, Wanted};
 use crate::outcome::{Report, Status, Verdict};
 use crate::quantisation::Scheme;
 use crate::reference::{self, Axis, NodeId};
@@ -119,6 +119,14 @@ impl Inferred {
             },
             readings: context.graph.readings.clone(),
             prefill: Some(context.recording.batch.prefill).filter(|&prefill| prefill < usize::MAX),
+        }
+    }
+
+    /// The weights that the run had.
+    pub fn wanted(&self) -> Wanted {
+        Wanted {
+            layers: self.form.layers.clone(),
+            with_ends: false,
         }
     }
 

@@ -15,6 +15,7 @@ use crate::outcome::Status;
 use crate::quantisation::Scheme;
 use crate::reference::{self, Batch, Graph, NodeId};
 use crate::replay::resources;
+use crate::support::dtype::Precision;
 use crate::trace::Trace;
 
 /// A hybrid model may have its first attention this far in.
@@ -44,6 +45,16 @@ pub struct Interpretation {
 impl<'a> Subject<'a> {
     pub fn recording(&self, graph: &'a Graph, form: &Form) -> Result<Recording<'a>> {
         Recording::new(self.trace, graph, self.batch, form)
+    }
+
+    /// A doubt, if only some blocks are to be judged, and the trace lacks an input of theirs.
+    pub fn missing_input(&self, recording: &'a Recording) -> Result<Option<String>> {
+        if recording.form.layers.is_none() {
+            return Ok(None);
+        }
+        let formats = formats::candidates(recording, Some(Precision::F32), Scheme::default())?[0];
+        let context = self.context(recording, Sharding::infer(recording)?, formats);
+        Ok(super::coverage::missing_input(&context))
     }
 
     /// Infers how the run was sharded and what it was computed in. Also gives the formats that the
@@ -78,7 +89,7 @@ impl<'a> Subject<'a> {
         formats: Formats,
     ) -> ReplayContext<'a> {
         ReplayContext::new(
-            self.options.backend,
+            &*self.options.backend,
             self.model,
             recording,
             sharding,

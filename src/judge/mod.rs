@@ -9,6 +9,7 @@ mod audit;
 mod context;
 mod coverage;
 mod declared;
+mod drift;
 mod excerpt;
 mod findings;
 pub mod inspect;

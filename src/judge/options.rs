@@ -1,7 +1,10 @@
 //! What the judge is told, besides the model and the trace.
 
+use std::sync::Arc;
+
 use crate::replay::backend::{Backend, Cpu};
 use crate::support::dtype::Precision;
+use crate::support::layers::Layers;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -15,9 +18,11 @@ pub struct Options {
     /// How the engine's decoding was limited, so that the reference's is limited alike.
     pub max_new_tokens: Option<usize>,
     pub ignore_eos: bool,
+    /// The only blocks to judge.
+    pub layers: Option<Layers>,
     /// Diagnosis may take this many times its usual work.
     pub effort: f64,
-    pub backend: &'static dyn Backend,
+    pub backend: Arc<dyn Backend>,
 }
 
 impl Default for Options {
@@ -30,7 +35,8 @@ impl Default for Options {
             max_new_tokens: None,
             ignore_eos: false,
             effort: 1.0,
-            backend: &Cpu,
+            layers: None,
+            backend: Arc::new(Cpu),
         }
     }
 }

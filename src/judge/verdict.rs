@@ -10,15 +10,13 @@ use super::interpretation::{Interpretation, Subject};
 use super::options::Options;
 use super::recording::{self, Form, Names, Recording};
 use super::sharding::Sharding;
-use super::{audit, declared};
-
-use super::tokens;
 use super::walk::Walk;
+use super::{audit, declared, drift, tokens};
 use crate::model::Model;
 use crate::outcome::{Report, Status, Verdict};
 use crate::reference::{self, Graph};
-use crate::replay::F32Pass;
 use crate::support::dtype::Precision;
+use crate::support::layers::Layers;
 use crate::trace::Trace;
 
 /// Fails as [`judge`] would on a trace whose inputs or shapes do not fit the model.
@@ -56,6 +54,7 @@ pub fn judge(
     let batch = recording::read_inputs(trace, &model.config, &graph)?;
     let form = Form {
         end: disagreement.as_ref().map(|found| found.end),
+        layers: layers(&graph, trace, options)?,
         ..Form::default()
     };
     let mut report = match batch {
@@ -98,6 +97,23 @@ pub fn judge(
     Ok(report)
 }
 
+/// The blocks to judge, if not all: those that are asked for, or else those that were recorded.
+fn layers(graph: &Graph, trace: &Trace, options: &Options) -> Result<Option<Layers>> {
+    let recorded = trace.metadata.layers.as_ref();
+    let Some(layers) = options.layers.as_ref().or(recorded) else {
+        return Ok(None);
+    };
+    let blocks = graph.sections.iter().filter_map(|section| section.block);
+    layers.check(blocks.max().map_or(0, |last| last + 1))?;
+    if let Some(recorded) = recorded {
+        ensure!(
+            layers.is_within(recorded),
+            "--layers {layers} goes beyond the trace, which was recorded with --layers {recorded}"
+        );
+    }
+    Ok(Some(layers.clone()))
+}
+
 /// The report on a trace that has no prompts, or none that its ranks agree on.
 fn without_checkpoints(
     model: &Model,
@@ -138,6 +154,11 @@ fn judge_as(
 ) -> Result<ControlFlow<Report, Interpretation>> {
     let graph = reference::graph(&interpretation.config);
     let recording = subject.recording(&graph, &interpretation.form)?;
+    if let Some(doubt) = subject.missing_input(&recording)? {
+        let (model, trace) = (subject.model, subject.trace);
+        let run = without_checkpoints(model, trace, &graph, subject.options)?.run;
+        return Ok(Break(Report::unjudged(run, doubt)));
+    }
     let (context, suggested) = subject.fit(&recording, interpretation.scheme)?;
     let chosen = context.formats();
     let mut report = match conduct(
@@ -182,19 +203,17 @@ fn conduct(
         walk.context.precision,
         walk.context.world_size(),
     );
-    let pass = || {
-        let (batch, first_logits) = (recording.batch.clone(), recording.first_logits());
-        F32Pass::beside(
-            options.backend,
-            recording.graph,
-            &walk.context.weights,
-            batch,
-            first_logits,
-        )
-    };
-    let scheme = Some(walk.context.scheme).filter(|scheme| !scheme.is_empty());
-    let (mut f32_pass, mut quantised_pass) =
-        (pass(), scheme.map(|scheme| pass().quantising(scheme)));
+    // Some blocks alone give no f32 run of the model, and so no drift and no text.
+    let is_whole = recording.form.layers.is_none();
+    let start = is_whole
+        .then(|| drift::start(&walk.context, options))
+        .flatten();
+    let mut passes = Vec::new();
+    if is_whole {
+        let (pass, scheme) = (|| drift::pass(&walk.context, options), walk.context.scheme);
+        passes.push(start.map_or_else(pass, |start| pass().starting_at(start)));
+        passes.extend((!scheme.is_empty()).then(|| pass().quantising(scheme)));
+    }
     let (mut unreplayed, mut unseen) = (Unreplayed::default(), Unseen::default());
     let (mut tally, mut mismatch) = (Tally::default(), ModelMismatch::default());
 
@@ -202,11 +221,13 @@ fn conduct(
 
     let (total, logits) = (recording.graph.nodes.len(), recording.graph.logits());
     for (id, _) in recording.records() {
+        if let Some(pass) = passes.first_mut() {
+            drift::supply(&walk.context, pass, id)?;
+        }
         // The f32 pass keeps up with the replay, so that each weight is loaded once for both.
         let mut along = |node| {
             progress(node, total);
-            let mut passes = quantised_pass.iter_mut().chain([&mut f32_pass]);
-            passes.try_for_each(|pass| pass.advance(node.min(logits)))
+            (passes.iter_mut()).try_for_each(|pass| pass.advance(node.min(logits)))
         };
         // On one of the pool's threads, which shares out work without a wait each time.
         let assessment = rayon::scope(|_| walk.assess(id, Some(&mut along)))?;
@@ -249,16 +270,21 @@ fn conduct(
             }
         }
         // The walk stops at the logits, which the comparison of texts reads next.
-        let exact = (id <= logits).then(|| f32_pass.walk_to(id)).transpose()?;
+        let pass = passes.first_mut().filter(|_| id <= logits);
+        let exact = pass.map(|pass| anyhow::Ok((pass.walk_to(id)?, pass.sample())));
         report.checkpoints.push(findings::checkpoint(
             context,
             id,
             assessment,
-            exact.as_ref(),
+            exact.transpose()?,
         ));
     }
 
-    let tokens = walk.wrong_tokens()?;
+    let tokens = if is_whole {
+        walk.wrong_tokens()?
+    } else {
+        Vec::new()
+    };
     let context = &walk.context;
     if let Some(mut finding) = findings::wrong_tokens(context, &tokens) {
         if report.findings.is_empty() {
@@ -269,14 +295,17 @@ fn conduct(
     }
 
     let declared = subject.declared.beyond(context.precision);
-    report.quantisation =
-        findings::quantisation(context, declared, &mut f32_pass, quantised_pass.as_mut())?;
-    if !report.findings.is_empty() {
-        audit::outline(context, &mut f32_pass)?;
+    report.quantisation = findings::quantisation(context, declared, &mut passes)?;
+    let mut was_stopped = false;
+    if let Some(pass) = passes.first_mut() {
+        drift::supply(context, pass, logits)?;
+        if !report.findings.is_empty() {
+            audit::outline(context, pass)?;
+        }
+        (report.generations, was_stopped) = tokens::compare(context, batch, pass, options)?;
     }
-    let (generations, was_stopped) = tokens::compare(context, batch, &mut f32_pass, options)?;
     if let Some(tokenizer) = &model.tokenizer {
-        let texts = generations.iter().map(|text| {
+        let texts = report.generations.iter().map(|text| {
             (
                 tokenizer.decode(&text.reference.tokens),
                 tokenizer.decode(&text.engine.tokens),
@@ -284,7 +313,6 @@ fn conduct(
         });
         (report.outputs.reference, report.outputs.engine) = texts.unzip();
     }
-    report.generations = generations;
     tally.conclude(context, batch, &options.require, &mut report);
     if report.findings.is_empty() {
         report.coverage.unseen = unseen.conclude();
@@ -298,6 +326,7 @@ fn conduct(
         &walk.reordered,
         report.findings.first(),
     ));
+    report.notes.extend(start.map(drift::note));
     if was_stopped {
         report.notes.push(
             "The reference's text is cut short, some way after it parts from the engine's."

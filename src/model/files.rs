@@ -14,6 +14,7 @@ use super::config::Config;
 use super::families;
 use super::quantised::Method;
 use super::settings::Settings;
+use super::wanted::Wanted;
 use crate::support::limits;
 use crate::support::text::escape;
 
@@ -73,8 +74,8 @@ fn end_tokens(path: &Path, vocab_size: usize) -> Result<Vec<u32>> {
     Ok(tokens)
 }
 
-/// The names of the safetensors files. As in transformers, a single file wins over an index.
-pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+/// The names of the safetensors files with wanted weights. As in transformers, a single file wins over an index.
+pub fn weight_files(folder: &Path, wanted: &Wanted) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -93,7 +94,8 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     }
     let files: BTreeSet<_> = read_json::<Index>(&path)?
         .weight_map
-        .into_values()
+        .into_iter()
+        .filter_map(|(weight, file)| wanted.has(&weight).then_some(file))
         .collect();
     for file in &files {
         let mut parts = Path::new(file).components();

@@ -13,6 +13,7 @@ use super::files::{CONFIG, read_settings, weight_files};
 use super::quantised;
 use super::slots::{Role, Slot, slots};
 use super::stored::{Archive, Tensor};
+use super::wanted::Wanted;
 use super::weights::{Rows, Source, Weights};
 
 /// The rows of a stored matrix from `first_row` on.
@@ -33,20 +34,21 @@ impl Source for Stored {
     }
 }
 
-pub fn open_weights(folder: &Path, config: &Config) -> Result<Weights> {
-    let archives: Vec<_> = (weight_files(folder)?.iter())
+pub fn open_weights(folder: &Path, config: &Config, wanted: &Wanted) -> Result<Weights> {
+    let archives: Vec<_> = (weight_files(folder, wanted)?.iter())
         .map(|file| Archive::open(&folder.join(file)))
         .collect::<Result<_>>()?;
-    let decoded = quantised::open(folder, &read_settings(folder)?)?;
-    find_weights(folder, config, &decoded, &archives)
+    let decoded = quantised::open(folder, &read_settings(folder)?, wanted)?;
+    find_weights(folder, config, &decoded, &archives, wanted)
 }
 
-/// Checks the name and shape of every weight that the config calls for.
+/// Checks the name and shape of every wanted weight that the config calls for.
 pub fn find_weights(
     folder: &Path,
     config: &Config,
     decoded: &Decoded,
     archives: &[Archive],
+    wanted: &Wanted,
 ) -> Result<Weights> {
     let find = |name: &str, slot: &Slot| -> Result<Option<Arc<dyn Source>>> {
         let first_row = slot.part_of.as_ref().map_or(0, |fused| fused.rows.start);
@@ -75,7 +77,10 @@ pub fn find_weights(
     };
 
     let (mut weights, tying, mut head_is_table) = (Weights::default(), config.head.tying, false);
-    for slot in slots(config) {
+    for slot in slots(config)
+        .into_iter()
+        .filter(|slot| wanted.has(&slot.name))
+    {
         let name = slot.stored().0;
         let source = match slot.role {
             // Of tensors that share memory, safetensors keeps one name, and writers differ in which.

@@ -24,6 +24,7 @@ mod stored;
 mod tests;
 mod tokenizer;
 pub mod transformers;
+mod wanted;
 mod weights;
 
 pub use config::{Config, Reading, Sizes};
@@ -31,4 +32,5 @@ pub use decoded::Quantised;
 pub use files::{read_config, read_json, read_settings};
 pub use open::{Model, Opening, ReferenceKind};
 pub use partial::Selection;
+pub use wanted::Wanted;
 pub use weights::{Part, Weights};

@@ -12,8 +12,10 @@ use super::folder::{find_weights, open_weights};
 use super::gguf::{self, Gguf};
 use super::settings::Settings;
 use super::tokenizer::Tokenizer;
+use super::wanted::Wanted;
 use super::weights::Weights;
 use super::{families, hub, seeded, transformers};
+use crate::support::layers::Layers;
 pub use crate::support::reference_kind::ReferenceKind;
 
 impl ReferenceKind {
@@ -35,6 +37,17 @@ pub struct Opening {
     pub trust_remote_code: bool,
     /// The interpreter that recorded the trace in this run.
     pub python: Option<PathBuf>,
+    /// transformers as the reference needs all weights, whatever this says.
+    pub wanted: Wanted,
+}
+
+impl Opening {
+    pub fn for_engine(layers: Option<Layers>) -> Self {
+        Self {
+            wanted: Wanted::for_engine(layers),
+            ..Self::default()
+        }
+    }
 }
 
 pub struct Model {
@@ -48,31 +61,41 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder, a GGUF file, a hub id or a `seeded:` name. Only a hub id has use for `revision`.
+    #[cfg(test)]
     pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
         Self::open_as(name, revision, &Opening::default())
     }
 
+    /// Opens a folder, a GGUF file, a hub id or a `seeded:` name. Only a hub id has use for `revision`.
     pub fn open_as(name: &str, revision: Option<&str>, opening: &Opening) -> Result<Self> {
         Self::open_with(name, revision, opening, true)
     }
 
-    /// As [`Self::open`], without the time that reading a tokenizer takes.
-    pub fn open_for_tokens(name: &str, revision: Option<&str>) -> Result<Self> {
-        Self::open_with(name, revision, &Opening::default(), false)
+    /// As [`Self::open_as`], without the time that reading a tokenizer takes.
+    pub fn open_for_tokens(name: &str, revision: Option<&str>, opening: &Opening) -> Result<Self> {
+        Self::open_with(name, revision, opening, false)
     }
 
     /// Fails where [`Self::open_as`] would on the name or the files, and starts no Python.
-    pub fn check(name: &str, revision: Option<&str>, reference: ReferenceKind) -> Result<()> {
+    pub fn check(name: &str, revision: Option<&str>, opening: &Opening) -> Result<()> {
         if gguf::is_gguf(Path::new(name)) {
             return Gguf::open(Path::new(name)).map(drop);
         }
         if !name.starts_with(seeded::PREFIX)
-            && reference.needs_transformers(&locate(name, revision, reference)?.1)?
+            && (opening.reference).needs_transformers(&locate(name, revision, opening)?.1)?
         {
             return Ok(());
         }
-        Self::open_for_tokens(name, revision).map(drop)
+        let wanted = opening.wanted.clone();
+        Self::open_for_tokens(
+            name,
+            revision,
+            &Opening {
+                wanted,
+                ..Opening::default()
+            },
+        )
+        .map(drop)
     }
 
     fn open_with(
@@ -100,7 +123,7 @@ impl Model {
         if gguf::is_gguf(Path::new(name)) {
             return Self::in_gguf(name, opening, with_tokenizer);
         }
-        let (revision, folder) = locate(name, revision, opening.reference)?;
+        let (revision, folder) = locate(name, revision, opening)?;
         Self::in_folder(name, revision, &folder, opening, with_tokenizer)
     }
 
@@ -113,7 +136,7 @@ impl Model {
             transformers::open_decoded(gguf.settings, gguf.decoded, opening)?
         } else {
             let config = families::read(&Settings::new(gguf.settings)).with_context(failed)?;
-            let weights = find_weights(path, &config, &gguf.decoded, &[])?;
+            let weights = find_weights(path, &config, &gguf.decoded, &[], &opening.wanted)?;
             (config, weights)
         };
         let tokenizer = vocabulary.map(|vocabulary| Tokenizer::of_gguf(vocabulary, &config));
@@ -139,7 +162,7 @@ impl Model {
             transformers::open(folder, name, revision.as_deref(), opening)?
         } else {
             let config = read_config(folder)?;
-            let weights = open_weights(folder, &config)?;
+            let weights = open_weights(folder, &config, &opening.wanted)?;
             (config, weights)
         };
         let has_tokenizer = with_tokenizer && present(&folder.join(TOKENIZER));
@@ -165,7 +188,7 @@ impl Model {
 fn locate(
     name: &str,
     revision: Option<&str>,
-    reference: ReferenceKind,
+    opening: &Opening,
 ) -> Result<(Option<String>, PathBuf)> {
     let path = Path::new(name);
     if path.is_dir() {
@@ -192,7 +215,7 @@ fn locate(
         );
     }
     let mut hub = hub::Hub::new(|variable| env::var(variable).ok())?;
-    hub.reference = reference;
+    (hub.reference, hub.wanted) = (opening.reference, opening.wanted.clone());
     let snapshot = hub.fetch(name, revision.unwrap_or("main"))?;
     Ok((Some(snapshot.commit), snapshot.folder))
 }

@@ -383,6 +383,9 @@ pub struct Coverage {
     /// The runs of `--sweep`, in order. The report is of the last that has a verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sweep: Vec<SweepRun>,
+    /// The only blocks that were judged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layers: Option<crate::support::layers::Layers>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

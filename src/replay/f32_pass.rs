@@ -8,7 +8,7 @@ use ndarray::{Array3, Axis, s};
 use super::backend::{Backend, Cpu};
 use super::jitter::Jitter;
 use super::layout::Layout;
-use super::sample::Rows;
+use super::sample::{Rows, Sample};
 use super::step::{Call, Quantisation, Step, pass};
 use super::value::Value;
 use super::weights::HeldWeights;
@@ -78,6 +78,43 @@ impl<'a> F32Pass<'a> {
             scheme,
             ..self
         }
+    }
+
+    /// The same pass from a position on, given the earlier keys and values by [`Self::set_past`].
+    pub fn starting_at(mut self, start: usize) -> Self {
+        let positions = self.batch.sequences[0].ids.ncols();
+        self.rest = self.batch.within(start..positions);
+        self.first_logits -= start;
+        self.done = start;
+        self
+    }
+
+    pub fn lacks_past(&self, id: NodeId) -> bool {
+        self.done > 0 && !self.past.contains_key(&id)
+    }
+
+    /// `values` is `[B·T, C]`.
+    pub fn set_past(&mut self, id: NodeId, values: &Matrix) -> Result<()> {
+        let (rows, positions) = self.batch.sequences[0].ids.dim();
+        let values = values.to_shape((rows, positions, values.ncols()))?;
+        self.past.insert(id, values.into_owned());
+        Ok(())
+    }
+
+    /// The last stack's tokens that its values have rows for, if not all.
+    pub fn sample(&self) -> Option<Sample> {
+        let ids = &self.batch.sequences.last()?.ids;
+        let rows = (0..ids.len()).filter(|row| row % ids.ncols() >= self.done);
+        (self.done > 0).then(|| Sample(rows.collect()))
+    }
+
+    /// `[B·T, V]`, with zeros where they are not wanted.
+    pub fn logits(&mut self) -> Result<Value> {
+        let logits = self.walk_to(self.graph.logits())?;
+        let Some((sample, fed)) = self.sample().zip(self.batch.sequences.last()) else {
+            return Ok(logits);
+        };
+        Ok(sample.expand(&logits, fed.ids.len()))
     }
 
     /// Computes the nodes up to `target` that the walk has not passed yet.

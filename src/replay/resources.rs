@@ -11,6 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::reference::{Graph, Node, Op, Placement};
 use crate::support::dtype::Dtype;
+use crate::support::layers::Layers;
 
 /// Copies of a checkpoint, in f32, that the judge holds at once: five replays with their inputs, the
 /// f32 pass, the engine's own, and the noise.
@@ -26,6 +27,8 @@ pub struct Size<'a> {
     /// The rows of logits that are recorded.
     pub logits: usize,
     pub ranks: usize,
+    /// The only blocks that are recorded.
+    pub layers: Option<&'a Layers>,
 }
 
 impl<'a> Size<'a> {
@@ -46,6 +49,7 @@ impl<'a> Size<'a> {
             tokens: positions.iter().map(|n| n * prompts.len()).collect(),
             logits: logits * prompts.len(),
             ranks,
+            layers: None,
         }
     }
 
@@ -74,7 +78,11 @@ impl<'a> Size<'a> {
             .graph
             .nodes
             .iter()
-            .filter(|node| node.op != Op::LogProb);
+            .filter(|node| node.op != Op::LogProb)
+            .filter(|node| {
+                let block = self.graph.sections[node.section].block;
+                (self.layers.zip(block)).is_none_or(|(layers, block)| layers.contains(block))
+            });
         let copies = |node: &Node| {
             if node.placement == Placement::Whole {
                 self.ranks

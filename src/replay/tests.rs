@@ -132,7 +132,7 @@ fn a_wrong_kernel_is_difftests_own_error_and_never_the_engines_bug() {
     for (mut dump, kernels) in [(complete, &KERNELS[..]), (sparse, &KERNELS[..5])] {
         assert_eq!(dump.judge().verdict, Verdict::Consistent);
         for kernel in kernels {
-            dump.options.backend = kernel;
+            dump.options.backend = std::sync::Arc::new(Broken(kernel.0));
             let error = dump
                 .try_judge()
                 .map(|report| report.verdict)

@@ -136,6 +136,8 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
         command: engine,
         capture_tokens,
         capture_mib,
+        layers,
+        effort,
         keep_compiled,
         inject,
         require,
@@ -175,6 +177,8 @@ pub fn of(case: &Case, report: &Report, redact: bool, private: &Private) -> Stri
         command.words(&["--keep-compiled"]);
     }
     command.flag("inject", inject);
+    command.flag("layers", layers);
+    command.flag("effort", effort);
     command.flag("require", require);
 
     let ids = |row: &Vec<u32>| Vec::from_iter(row.iter().map(u32::to_string)).join(",");

@@ -14,6 +14,8 @@ pub fn resolved(case: &Case, report: &Report) -> String {
     let rows = report.generations.iter();
     let prompts = match &case.prompts {
         Some(Prompts::Texts(texts)) => ("prompts", json!(texts)),
+        Some(Prompts::Tokens(rows)) if report.generations.is_empty() => ("input_ids", json!(rows)),
+        _ if report.generations.is_empty() => ("input_ids", json!(null)),
         _ => (
             "input_ids",
             rows.map(|row| json!(row.prompt_tokens)).collect(),
@@ -37,7 +39,12 @@ pub fn resolved(case: &Case, report: &Report) -> String {
         format!("{key}: {value}\n")
     };
     let padding = case.padding.map(|side| ("padding", json!(side)));
+    let layers = report
+        .coverage
+        .layers
+        .as_ref()
+        .map(|x| ("layers", json!(x)));
     json::defuse(&String::from_iter(
-        settings.into_iter().chain(padding).map(line),
+        settings.into_iter().chain(padding).chain(layers).map(line),
     ))
 }

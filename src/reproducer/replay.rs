@@ -44,6 +44,7 @@ pub fn replay(folder: &Path, model: Option<&str>, trust_remote_code: bool) -> Re
                 reference: manifest.reference,
                 trust_remote_code,
                 python: None,
+                wanted: manifest.inferred.wanted(),
             };
             let is_alike = |config: &Config| match manifest.reference {
                 ReferenceKind::Transformers => {

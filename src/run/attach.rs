@@ -43,6 +43,7 @@ impl Attachment {
             "tokens": case.capture_tokens.unwrap_or(case::DEFAULT_CAPTURE_TOKENS),
             "mebibytes": case.capture_mib.unwrap_or(case::DEFAULT_CAPTURE_MIB),
             "keep_compiled": case.keep_compiled.unwrap_or(false),
+            "layers": case.layers.as_ref().map(|layers| layers.blocks()),
             "prompts": match &case.prompts {
                 Some(Prompts::Texts(texts)) => json!(texts),
                 Some(Prompts::Tokens(rows)) => json!(rows),
@@ -75,6 +76,10 @@ impl Attachment {
     /// Whether a server has answered the prompts, and is now to be stopped.
     pub fn has_served(&self) -> bool {
         self.shared.join("served").exists()
+    }
+
+    pub fn has_recorded(&self) -> bool {
+        self.link("recorder").is_some()
     }
 
     /// The Python that recorded this run, or else one that imported an engine in it.

@@ -10,7 +10,7 @@ use crate::engine::device::DeviceKind;
 use crate::engine::{self, Fault};
 use crate::judge;
 use crate::launch::Launcher;
-use crate::model::{Model, ReferenceKind};
+use crate::model::{Model, Opening, ReferenceKind};
 use crate::outcome::{Report, Run};
 use crate::reference::{self, Graph};
 use crate::replay::resources::{self, Size};
@@ -25,7 +25,10 @@ pub fn judge(case: &Case, watch: &mut Watch) -> Result<Report> {
     engine::check(&model, &settings, &rows)?;
 
     let graph = reference::graph(&model.config);
-    let size = Size::of_run(&graph, &rows, settings.max_new_tokens, settings.tp);
+    let size = Size {
+        layers: case.layers.as_ref(),
+        ..Size::of_run(&graph, &rows, settings.max_new_tokens, settings.tp)
+    };
     let folder = case.save_trace.clone().unwrap_or_else(std::env::temp_dir);
     resources::for_run(&size, settings.dtype, &folder)?;
 
@@ -78,7 +81,13 @@ pub fn judge(case: &Case, watch: &mut Watch) -> Result<Report> {
         python: None,
     };
     let mut report = super::conclude(destination.path(), ending, run.clone(), |trace| {
-        let mut report = examine(other.as_ref().unwrap_or(&model), trace, options, watch)?;
+        let mut report = examine(
+            case,
+            other.as_ref().unwrap_or(&model),
+            trace,
+            options,
+            watch,
+        )?;
         // Ranks that died before they wrote anything have not said how they ran.
         (report.run.dtype, report.run.world_size) = (run.dtype, run.world_size);
         Ok(report)
@@ -111,7 +120,8 @@ fn collectives(graph: &Graph, steps: usize) -> u64 {
 /// The model, the prompts and their tokens.
 pub fn inputs(case: &Case) -> Result<(Model, Prompts, Vec<Vec<u32>>)> {
     let name = case.model.as_deref().unwrap_or(case::DEFAULT_MODEL);
-    let model = Model::open(name, case.revision.as_deref())?;
+    let opening = Opening::for_engine(case.layers.clone());
+    let model = Model::open_as(name, case.revision.as_deref(), &opening)?;
     let prompts = case
         .prompts
         .clone()
@@ -174,6 +184,7 @@ pub fn settings(case: &Case) -> Result<engine::Settings> {
         ignore_eos: case.ignore_eos.unwrap_or(false),
         padding: case.padding,
         faults,
+        layers: case.layers.clone(),
         timeout: case.timeout.unwrap_or(usual_timeout),
     })
 }

@@ -18,7 +18,7 @@ use crate::launch::{self, Echo, Ended, Failure, Status};
 use crate::model::Model;
 use crate::outcome::{Report, Run};
 use crate::support::dtype::Precision;
-use crate::trace::Trace;
+use crate::trace::{self, Trace};
 
 /// Tells the command where its trace goes.
 const TRACE_VARIABLE: &str = "DIFFTEST_TRACE_DIR";
@@ -28,8 +28,8 @@ const RUN_VARIABLE: &str = "DIFFTEST_RUN_ID";
 pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<Report> {
     refuse_engine_settings(case, &[], "COMMAND runs another")?;
     // A mistyped model should not cost a whole run.
-    let reference = case.opening(None).reference;
-    let check = |name| Model::check(name, case.revision.as_deref(), reference);
+    let opening = case.opening(None);
+    let check = |name| Model::check(name, case.revision.as_deref(), &opening);
     case.model.as_deref().map(check).transpose()?;
     // Nor a mistyped program an earlier trace.
     let (child, _recorder) = super::llama_cpp::record(prepare(command)?, case)?;
@@ -72,10 +72,17 @@ pub fn judge(case: &Case, command: &case::Command, watch: &mut Watch) -> Result<
                 return Ok(nothing_recorded(known, trace, &attached));
             }
             let model = model_of(case, trace, python.clone())?;
-            let report = examine(&model, trace, options(case), watch);
+            let report = examine(case, &model, trace, options(case), watch);
             report.context("cannot judge the command's trace (--save-trace keeps it)")
         })?,
     };
+    // A trace that the command wrote by itself stays as it is.
+    if case.save_trace.is_some()
+        && attachment.is_some_and(Attachment::has_recorded)
+        && let Err(error) = trace::compact(&folder)
+    {
+        (report.notes).push(format!("The saved trace is not compacted: {error:#}."));
+    }
     report.run.python = python;
     let unused =
         (case.prompts.is_some() && !attachment.is_some_and(Attachment::has_served)).then(|| {

@@ -6,6 +6,7 @@ mod command;
 mod ending;
 #[cfg(test)]
 pub mod fixtures;
+mod gpu;
 mod llama_cpp;
 mod sweep;
 
@@ -69,7 +70,13 @@ fn judge_recorded(case: &Case, folder: &Path, watch: &mut Watch) -> Result<Repor
         "{} holds no tensors: give --trace the folder that holds rank0.safetensors or rank0/",
         folder.display()
     );
-    let report = examine(&model_of(case, &trace, None)?, &trace, options(case), watch);
+    let report = examine(
+        case,
+        &model_of(case, &trace, None)?,
+        &trace,
+        options(case),
+        watch,
+    );
     report.with_context(|| format!("cannot judge the trace {}", folder.display()))
 }
 
@@ -79,7 +86,6 @@ fn refuse_engine_settings(case: &Case, more: &[(&str, bool)], when: &str) -> Res
         ("--inject", !case.inject.is_empty()),
         ("--tp", case.tp.is_some()),
         ("--padding", case.padding.is_some()),
-        ("--device", case.device.is_some()),
         ("--transport", case.transport.is_some()),
         ("--launcher", case.launcher.is_some()),
     ];
@@ -97,14 +103,13 @@ fn model_of(case: &Case, trace: &Trace, python: Option<PathBuf>) -> Result<Model
     let recorded = Case {
         model: trace.metadata.model.clone(),
         revision: trace.metadata.revision.clone(),
+        layers: trace.metadata.layers.clone(),
         ..Case::default()
     };
-    let Case {
-        model, revision, ..
-    } = case.clone().or(recorded);
-    let name =
-        model.context("the trace does not say which model it is of: name it with --model")?;
-    let model = Model::open_as(&name, revision.as_deref(), &case.opening(python));
+    let own = case.clone().or(recorded);
+    let name = (own.model.as_ref())
+        .context("the trace does not say which model it is of: name it with --model")?;
+    let model = Model::open_as(name, own.revision.as_deref(), &own.opening(python));
     match case.model {
         Some(_) => model,
         None => model.context("cannot open the model that the trace names (--model overrides it)"),
@@ -142,6 +147,8 @@ fn options(case: &Case) -> judge::Options {
         activations: case.activations.clone(),
         kv_cache: case.kv_cache.clone(),
         require: case.require.clone(),
+        layers: case.layers.clone(),
+        effort: case.effort.unwrap_or(1) as f64,
         max_new_tokens: case.max_new_tokens,
         ignore_eos: case.ignore_eos.unwrap_or(false),
         ..judge::Options::default()
@@ -149,16 +156,24 @@ fn options(case: &Case) -> judge::Options {
 }
 
 fn examine(
+    case: &Case,
     model: &Model,
     trace: &Trace,
-    options: judge::Options,
+    mut options: judge::Options,
     watch: &mut Watch,
 ) -> Result<Report> {
-    let bar = progress("Replaying");
-    diagnose::examine(model, trace, &options, watch, &|done, total| {
+    let (gpu, bar) = (gpu::backend(case)?, progress("Replaying"));
+    if let Some(gpu) = gpu.clone() {
+        options.backend = gpu;
+    }
+    let mut report = diagnose::examine(model, trace, &options, watch, &|done, total| {
         bar.set_length(total as u64);
         bar.set_position(done as u64);
-    })
+    })?;
+    report
+        .notes
+        .extend(gpu.iter().flat_map(|gpu| gpu::notes(gpu)));
+    Ok(report)
 }
 
 /// A line on standard error, drawn only on a terminal and cleared on drop.

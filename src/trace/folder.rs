@@ -1,6 +1,6 @@
 //! Finding the files of a trace, and indexing their tensors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::metadata::{Collector, Metadata};
+use super::pools::{self, Pools};
 use super::safetensors::Contents;
 use super::stored::{Stored, Truncated, number, split_position};
 use super::{npy, safetensors};
@@ -29,6 +30,8 @@ pub struct Index {
     pub ranks: BTreeMap<usize, Rank>,
     pub metadata: Metadata,
     pub notes: Vec<String>,
+    pub files: Vec<PathBuf>,
+    pub pools: u32,
 }
 
 /// The entries of a trace folder that belong to a rank.
@@ -122,12 +125,14 @@ pub fn index(folder: &Path) -> Result<Index> {
             reader.files.push((rank, path.clone(), contents));
         }
     }
-    reader.index_newest_run(&mut ranks)?;
+    let (files, pools) = reader.index_newest_run(&mut ranks)?;
     reader.notes.append(&mut reader.collector.notes);
     Ok(Index {
         ranks,
         metadata: reader.collector.metadata,
         notes: reader.notes,
+        files,
+        pools,
     })
 }
 
@@ -164,20 +169,28 @@ impl Reader {
         Ok(())
     }
 
-    /// A file that names no run is taken for part of it.
-    fn index_newest_run(&mut self, ranks: &mut BTreeMap<usize, Rank>) -> Result<()> {
+    /// A file that names no run is taken for part of it. Gives its files, and a number above all
+    /// of its pools'.
+    fn index_newest_run(
+        &mut self,
+        ranks: &mut BTreeMap<usize, Rank>,
+    ) -> Result<(Vec<PathBuf>, u32)> {
         let run = |file: &Contents| file.metadata.get("run_id").cloned();
         let named = self.files.iter().filter(|(.., file)| run(file).is_some());
         let newest = named
             .max_by_key(|(_, path, _)| modified(path))
             .and_then(|(.., file)| run(file));
-        for (rank, path, file) in self.files.drain(..) {
+        let (mut files, mut found, pools) = (Vec::new(), HashMap::new(), Pools::default());
+        for (rank, path, mut file) in self.files.drain(..) {
             let state = ranks.entry(rank).or_default();
             if run(&file).is_some() && run(&file) != newest {
                 (state.has_other_run, state.done) = (true, false);
                 continue;
             }
             self.collector.add(&path, Some(rank), &file.metadata)?;
+            pools::take(&mut file, &mut found, &pools)
+                .map_err(|error| unreadable(&path, &error))?;
+            files.push(path);
             for stored in file.tensors {
                 let name = split_position(&stored.name).0.to_owned();
                 state.tensors.entry(name).or_default().push(stored);
@@ -189,7 +202,8 @@ impl Reader {
         {
             pieces.sort_by_key(|piece| piece.start);
         }
-        Ok(())
+        let highest = pools.get_or_init(|| found).keys().max();
+        Ok((files, highest.map_or(0, |number| number + 1)))
     }
 }
 

@@ -10,12 +10,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::arithmetic::Arithmetic;
+use super::pools::VERSION;
 use super::stored::number;
 use crate::support::dtype::{Dtype, Precision};
+use crate::support::layers::Layers;
 use crate::support::limits;
 
-/// The newest `difftest_trace` that this build reads, and the one that it writes.
-const VERSION: usize = 1;
+/// The `difftest_trace` of a file that holds all of its own values.
+const PLAIN: usize = 1;
 
 /// The header entry that marks a file as difftest's own, which a later run may replace.
 pub const SIGNATURE: (&str, &str) = ("written_by", "difftest");
@@ -52,6 +54,8 @@ pub struct Metadata {
     pub weight_dtype: Option<Dtype>,
     pub arithmetic: Arithmetic,
     pub decoding: Decoding,
+    /// The only blocks that were recorded.
+    pub layers: Option<Layers>,
     /// The same in every file of one run, and in no other run's.
     pub run_id: Option<String>,
     /// The writer marks each rank that finishes, so one without the mark did not.
@@ -66,7 +70,7 @@ impl Metadata {
         let ranks = self.recorded_ranks.as_ref();
         let doubts = Some(&self.doubts).filter(|doubts| !doubts.is_empty());
         [
-            ("difftest_trace", Some(VERSION.to_string())),
+            ("difftest_trace", Some(PLAIN.to_string())),
             ("rank", Some(rank.to_string())),
             ("model", self.model.clone()),
             ("revision", self.revision.clone()),
@@ -75,6 +79,7 @@ impl Metadata {
             ("recorded_ranks", ranks.map(|ranks| format!("{ranks:?}"))),
             ("compute_dtype", self.compute_dtype.map(|p| p.to_string())),
             ("weight_dtype", self.weight_dtype.map(|d| d.to_string())),
+            ("layers", self.layers.as_ref().map(Layers::to_string)),
             ("run_id", self.run_id.clone()),
             ("marks_done", self.marks_done.then(|| true.to_string())),
             ("doubts", doubts.map(|doubts| json!(doubts).to_string())),
@@ -162,8 +167,8 @@ impl Collector {
                     "the trace has format version {version}, which is newer than the version \
                      {VERSION} that this difftest reads: upgrade difftest"
                 );
-                ensure!(version > 0, "there is no version 0: write {VERSION}");
-                version.to_string()
+                ensure!(version > 0, "there is no version 0: write {PLAIN}");
+                return Ok(Said::Own);
             }
             "rank" => {
                 let said = count(text)?;
@@ -200,6 +205,7 @@ impl Collector {
                 return Ok(Said::Own);
             }
             "model" => metadata.model.insert(text.to_owned()).clone(),
+            "layers" => metadata.layers.insert(text.parse()?).to_string(),
             "revision" => metadata.revision.insert(text.to_owned()).clone(),
             "world_size" => {
                 let size = count(text)?;

@@ -1,12 +1,14 @@
 //! Reading and writing traces: what an engine computed in one run.
 
 mod arithmetic;
+mod compact;
 mod destination;
 mod folder;
 mod inputs;
 mod metadata;
 mod npy;
 mod piece;
+mod pools;
 mod safetensors;
 mod stored;
 mod tensors;
@@ -15,7 +17,7 @@ mod tests;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ndarray::Array3;
@@ -24,6 +26,7 @@ use folder::Rank;
 use piece::check_follows;
 use stored::Stored;
 
+pub use compact::compact;
 pub use destination::{Destination, LITTER};
 pub use inputs::Inputs;
 pub use metadata::{Decoding, Metadata};
@@ -41,6 +44,10 @@ pub struct Trace {
     /// What the user should know of the files, such as a torn one that was skipped.
     pub notes: Vec<String>,
     ranks: BTreeMap<usize, Rank>,
+    /// This run's, in order.
+    files: Vec<PathBuf>,
+    /// One more than the highest number of a pool.
+    pools: u32,
 }
 
 impl Trace {
@@ -49,6 +56,8 @@ impl Trace {
             ranks,
             metadata,
             notes,
+            files,
+            pools,
         } = folder::index(folder)?;
         let named = ranks.keys().chain(metadata.recorded_ranks.iter().flatten());
         let is_current = |rank: &&usize| ranks.get(rank).is_none_or(|rank| !rank.has_other_run);
@@ -66,6 +75,8 @@ impl Trace {
             world_size,
             notes,
             ranks,
+            files,
+            pools,
         })
     }
 

@@ -36,7 +36,7 @@ pub fn read(path: &Path) -> Result<Contents> {
     })
 }
 
-fn element(dtype: &str) -> Element {
+pub fn element(dtype: &str) -> Element {
     let integer = |bytes| Element::Integer {
         bytes,
         signed: dtype.starts_with('I'),

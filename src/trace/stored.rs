@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 use half::{bf16, f16};
 use ndarray::{Array3, ShapeBuilder};
 
+use super::pools::{self, Pools};
 use crate::support::dtype::{Dtype, widen_bf16};
 pub use crate::support::safetensors::Truncated;
 use crate::support::simd;
@@ -80,6 +81,8 @@ pub struct Stored {
     pub offset: u64,
     pub big_endian: bool,
     pub column_major: bool,
+    /// Set if the file has only a table of where its values are.
+    pub pools: Option<Pools>,
 }
 
 /// Splits `name@P`. A name with anything but digits after its `@` has no position.
@@ -114,6 +117,7 @@ impl Stored {
             offset,
             big_endian: false,
             column_major: false,
+            pools: None,
         }
     }
 
@@ -164,6 +168,12 @@ impl Stored {
         values
             .try_reserve_exact(count)
             .context("it does not fit in memory: record a smaller run")?;
+        if let Some(pools) = &self.pools {
+            pools::read(self, pools, |bytes| {
+                simd::extend(&mut values, bytes.as_chunks().0, &convert)
+            })?;
+            return Ok(Array3::from_shape_vec(shape, values)?);
+        }
         let mut file = File::open(&self.path)?;
         file.seek(SeekFrom::Start(self.offset))?;
         let mut buffer = vec![[0; N]; count.min(CHUNK)];

@@ -6,7 +6,8 @@ import sys
 import time
 
 from .bench import Bench, BenchError
-from .rows import ROWS, Measured, Target
+from .results import Measured, Target
+from .rows import ROWS
 from .tables import render
 
 
@@ -27,7 +28,7 @@ def main() -> int:
     add = parser.add_argument
     add("rows", nargs="*", type=_row, metavar="ROW", help=f"default: {', '.join(ROWS)}")
     add("--difftest", default="difftest", metavar="PATH", help="a release build")
-    repeats = "timed runs after the warm-up (default 3); the attention and xxl rows run once"
+    repeats = "timed runs after the warm-up (default 3); the largest rows run once"
     add("--repeats", type=_count, default=3, metavar="N", help=repeats)
     args = parser.parse_args()
     binary = shutil.which(args.difftest)

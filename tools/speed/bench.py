@@ -84,6 +84,10 @@ class Bench:
         words += ["--max-new-tokens", str(new_tokens), "--device", "cpu", "--format", "json"]
         return Command([*words, *options], exit_codes=(0, 1, 3))
 
+    def judge(self, trace: Path, *options: str) -> Command:
+        words = [self.binary, "layer-by-layer", "--trace", str(trace), "--device", "cpu"]
+        return Command([*words, "--format", "json", *options], exit_codes=(0, 1, 3))
+
     def time(self, commands: Sequence[Command]) -> list[Figures]:
         """The commands take turns, so that a slow spell of the machine falls on all alike.
 

@@ -1,12 +1,12 @@
 """The work that is measured, and the target that each piece of it has."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from random import Random
 
 from .bench import Bench, Command, Figures, script, script_imports
+from .results import Measured, Results, Target, prompts
+from .wide import layers, wide
 
 FLAN_BASE = "google/flan-t5-base"
 SHORT_PROMPT = "Who is president of united states?"
@@ -15,38 +15,6 @@ BASE_WIDTHS = "seeded:small,d_model=768,heads=12,d_kv=64,d_ff=2048,vocab=32128"
 FAULT = "position-bias-offset"
 ABOUT = 1.1
 """The slack in "about ten times" and "no more", for the scatter between runs."""
-
-
-@dataclass(frozen=True)
-class Measured:
-    work: str
-    program: str
-    figures: Figures
-    expected: str | None = "consistent"
-    """The outcome that difftest must give; `None` for another program."""
-
-    @property
-    def is_right(self) -> bool:
-        return self.expected is None or self.figures.outcome == self.expected
-
-
-@dataclass(frozen=True)
-class Target:
-    work: str
-    quantity: str
-    value: float
-    limit: float | None
-    """`None` for a figure that is only reported."""
-    unit: str = ""
-
-
-Results = Iterator[Measured | Target]
-
-
-def _prompts(rows: int, length: int) -> list[str]:
-    rng = Random(0)
-    prompts = [",".join(str(rng.randrange(3, 256)) for _ in range(length)) for _ in range(rows)]
-    return [word for prompt in prompts for word in ("--input-ids", prompt)]
 
 
 def _ratios(
@@ -76,7 +44,7 @@ def against_script(prompt: str, time: float, memory: float | None, bench: Bench)
 
 
 def xxl(ranks: int, faulty: bool, bench: Bench) -> Results:
-    options = [*_prompts(1, 8), "--ignore-eos", *["--inject", FAULT] * faulty]
+    options = [*prompts(1, 8), "--ignore-eos", *["--inject", FAULT] * faulty]
     figures = bench.time_once(bench.difftest("seeded:flan-t5-xxl", ranks, 2, *options))
     work = f"XXL's shape, {ranks} ranks, {FAULT if faulty else 'healthy'}"
     yield Measured(work, "difftest", figures, f"diverged, {FAULT}" if faulty else "consistent")
@@ -86,7 +54,7 @@ def xxl(ranks: int, faulty: bool, bench: Bench) -> Results:
 
 def blocks(bench: Bench) -> Results:
     """At a size where weights would dominate memory, if they were all held."""
-    counts, options = (6, 60), [*_prompts(1, 8), "--ignore-eos"]
+    counts, options = (6, 60), [*prompts(1, 8), "--ignore-eos"]
     few, many = bench.time(
         [bench.difftest(f"{BASE_WIDTHS},blocks={count}", 2, 2, *options) for count in counts]
     )
@@ -99,7 +67,7 @@ def batch(bench: Bench) -> Results:
     """At a size where the rows dominate time, and not the making of weights."""
     counts, model = (8, 80), "seeded:small,d_model=256,d_kv=32,d_ff=1024"
     few, many = bench.time(
-        [bench.difftest(model, 2, 4, *_prompts(count, 64), "--ignore-eos") for count in counts]
+        [bench.difftest(model, 2, 4, *prompts(count, 64), "--ignore-eos") for count in counts]
     )
     for count, figures in zip(counts, (few, many), strict=True):
         yield Measured(f"{count} rows of 64 tokens", "difftest", figures)
@@ -109,7 +77,7 @@ def batch(bench: Bench) -> Results:
 def attention(bench: Bench) -> Results:
     tokens, heads = 5000, 16
     model = f"seeded:tiny,heads={heads},d_kv=4,blocks=1"
-    figures = bench.time_once(bench.difftest(model, 2, 1, *_prompts(1, tokens)))
+    figures = bench.time_once(bench.difftest(model, 2, 1, *prompts(1, tokens)))
     work, scores = f"{tokens:,} tokens, {heads} narrow heads", 4 * heads * tokens**2
     yield Measured(work, "difftest", figures)
     quantity = f"memory over all heads' f32 scores ({scores / 1e9:.1f} GB)"
@@ -128,7 +96,9 @@ def products(bench: Bench) -> Results:
 
 ROWS: dict[str, Callable[[Bench], Results]] = {
     "short": partial(against_script, SHORT_PROMPT, 0.25, None),
-    "long": partial(against_script, LONG_PROMPT, 0.5, 0.5),
+    "long": partial(against_script, LONG_PROMPT, 0.35, 0.5),
+    "wide": wide,
+    "layers": layers,
     "blocks": blocks,
     "batch": batch,
     "attention": attention,

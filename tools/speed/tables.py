@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from .rows import Measured, Target
+from .results import Measured, Target
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

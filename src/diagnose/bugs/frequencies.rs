@@ -41,6 +41,8 @@ pub fn seeds(clues: &Clues) -> Bugs {
         Wrong::Reversed,
         Wrong::Narrow(Dtype::Bf16),
         Wrong::Narrow(Dtype::F16),
+        Wrong::NarrowAngles(Dtype::Bf16),
+        Wrong::NarrowAngles(Dtype::F16),
     ];
     let all = (fixed.into_iter().chain(thetas).chain(shares))
         .chain([0.25, 0.8, 1.25, 4.0].map(Wrong::Slowed))
@@ -72,6 +74,7 @@ enum Wrong {
     Still,
     Reversed,
     Narrow(Dtype),
+    NarrowAngles(Dtype),
 }
 
 fn rope<'a>(step: &Step<'a>) -> Result<&'a Rope> {
@@ -134,6 +137,9 @@ impl Wrong {
                     _ => *frequency,
                 };
             }
+        }
+        if let (Self::NarrowAngles(dtype), Some(rotation)) = (self, &mut plan.rotation) {
+            rotation.angles = Some(dtype);
         }
         Ok(plan)
     }
@@ -260,6 +266,9 @@ impl Bug for Wrong {
             }
             Self::Still => "does not rotate its queries and keys".to_owned(),
             Self::Reversed => "rotates its queries and keys the wrong way round".to_owned(),
+            Self::NarrowAngles(dtype) => {
+                format!("multiplies positions and rotary frequencies in {dtype}")
+            }
             Self::Narrow(dtype) => format!("rounds its rotary frequencies to {dtype}"),
         };
         Description::of_engine(

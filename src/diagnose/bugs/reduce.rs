@@ -8,6 +8,8 @@ use super::bug::{Bug, Bugs, Description, all_or_one, boxed, in_words, who};
 use crate::reference::{Graph, Matrix, NodeId, Op, kinds};
 use crate::replay::{Call, Step, Value, each_rank, sum};
 
+pub const MISSING: &str = "missing-all-reduce";
+
 pub fn all(ranks: usize) -> Bugs {
     if ranks == 1 {
         return Vec::new();
@@ -39,7 +41,7 @@ pub enum Sum {
 impl Bug for Sum {
     fn cause(&self) -> &'static str {
         match self {
-            Self::Missing(_) | Self::OnlyOn(_) => "missing-all-reduce",
+            Self::Missing(_) | Self::OnlyOn(_) => MISSING,
             Self::Doubled => "double-all-reduce",
             Self::Averaged => "averaged-all-reduce",
             Self::Dropped(_) => "dropped-rank",

@@ -10,6 +10,7 @@ use super::bug::{Bug, Bugs, Description, boxed};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::{Target, free};
 use crate::diagnose::hypothesis::{Hypothesis, replay_exactly};
+use crate::judge::UNEXPLAINED;
 use crate::replay::{Call, Step, Value, unit_roundoff};
 use crate::support::words::{numbered, some_of};
 
@@ -18,6 +19,7 @@ const ADVICE: &str = "Check the factor that the attention kernel is given: which
 
 pub fn seeds(clues: &Clues) -> Result<Bugs> {
     let mut seeds = boxed([1.0 / 16.0, 0.3, 0.8, 1.25, 3.0, 16.0].map(Scale));
+    seeds.push(Arc::new(Uniform));
     if clues.is_at_attention() {
         seeds.push(Arc::new(ByHead::fit(clues)?));
     }
@@ -66,6 +68,31 @@ impl Bug for Scale {
         let [used, right] = [self.0 * right(step), right(step)].map(free::in_words);
         let does = format!("scales its scores by {used}; the model's factor is {right}");
         Description::of_engine(step, does, ADVICE)
+    }
+}
+
+/// Every key has the same weight. It has no name: queries or keys of zeros do that too.
+struct Uniform;
+
+impl Bug for Uniform {
+    fn cause(&self) -> &'static str {
+        UNEXPLAINED
+    }
+
+    fn form(&self) -> &'static str {
+        "uniform"
+    }
+
+    fn applies(&self, step: &Step) -> bool {
+        attention(step).is_ok()
+    }
+
+    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
+        Scale(0.0).run(step, calls)
+    }
+
+    fn describe(&self, step: &Step) -> Description {
+        Description::of_engine(step, "scores every key alike", ADVICE)
     }
 }
 

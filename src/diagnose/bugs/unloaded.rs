@@ -14,6 +14,7 @@ use crate::reference::{Matrix, Op};
 use crate::replay::{Call, Step, Value};
 
 pub const CAUSE: &str = "unloaded-weights";
+pub const MISSING_BIAS: &str = "missing-bias";
 const ADVICE: &str = "Check that the loader fills every parameter: look for a name that it skips, and at the offsets and sizes of the shards that it copies.";
 
 pub fn seeds(clues: &Clues) -> Bugs {
@@ -48,7 +49,7 @@ struct MissingBias;
 
 impl Bug for MissingBias {
     fn cause(&self) -> &'static str {
-        "missing-bias"
+        MISSING_BIAS
     }
 
     fn applies(&self, step: &Step) -> bool {

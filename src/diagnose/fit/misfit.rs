@@ -12,6 +12,7 @@ use crate::replay::Value;
 /// Two misfits tie if they differ by less than this share, or by fewer variances than the next.
 const TIE: f64 = 0.03;
 const TIE_IN_VARIANCES: f64 = 25.0;
+const TIE_OF_ROUND: f64 = 0.2;
 /// The held-out elements must gain this share of what the fitted ones do.
 const CARRIED_OVER: f64 = 0.25;
 
@@ -67,9 +68,18 @@ impl Misfit {
 
     /// Whether this is no further off than `best` but for chance.
     pub fn ties(&self, best: &Self) -> bool {
+        self.is_within(TIE, best)
+    }
+
+    /// The same for a round value: a free one also fits some of the engine's rounding.
+    pub fn ties_as_round(&self, best: &Self) -> bool {
+        self.is_within(TIE_OF_ROUND, best)
+    }
+
+    fn is_within(&self, share: f64, best: &Self) -> bool {
         let left = |misfit: &Self| misfit.fitted.left + misfit.held_out.left;
         let count = best.fitted.count + best.held_out.count;
-        left(self) <= left(best) * (1.0 + TIE.max(TIE_IN_VARIANCES / count))
+        left(self) <= left(best) * (1.0 + share.max(TIE_IN_VARIANCES / count))
     }
 
     /// Whether it is a copy of the engine's own values, which no replay of a rival can tie with.

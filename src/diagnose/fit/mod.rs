@@ -128,7 +128,8 @@ fn closest(clues: &Clues, mut proved: Vec<(Misfit, Fit)>) -> Vec<Fit> {
     if (proved.iter()).any(|(_, fit)| fit.hypothesis.bug.cause() == UNEXPLAINED) {
         proved.retain(|(_, Fit { hypothesis, .. })| {
             let step = clues.context.step(hypothesis.sites[0]);
-            hypothesis.bug.moved(&step, 0).is_empty()
+            let bug = &hypothesis.bug;
+            bug.cause() != UNEXPLAINED && !bug.is_flexible() && bug.moved(&step, 0).is_empty()
         });
     }
     let mut fits: Vec<Fit> = Vec::new();
@@ -262,8 +263,13 @@ impl Fitter<'_> {
                 .collect(),
             };
             let mut simpler = self.replay(simpler)?.into_iter();
+            let ties = if part < 2 {
+                Misfit::ties
+            } else {
+                Misfit::ties_as_round
+            };
             best = simpler
-                .find(|other| other.misfit.ties(&closest))
+                .find(|other| ties(&other.misfit, &closest))
                 .unwrap_or(best);
         }
         Ok(best)

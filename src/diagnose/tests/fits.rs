@@ -40,7 +40,7 @@ const FITTED: &[(&str, usize, &str, &str)] = &[
     ("", 2, "unloaded-weights:weight=up_proj,axis=rows,start=5,count=9", "rows 5-13"),
     ("", 2, "stale-buffer:variant=term,rank=1@model.layers.1.mlp", "rank 1's earlier term"),
     ("", 1, "head-order:variant=swapped,first=0,second=4,steps=cached", "head 4 in place of 0"),
-    ("", 2, "mask-ignored:rank=1", "Rank 1"),
+    ("", 2, "mask-ignored:rank=1", "only on rank 1"),
     ("", 3, "averaged-all-reduce:steps=cached", "only in cached steps"),
     ("", 2, "vocab-mask:rank=0", "Rank 0"),
 ];
@@ -49,10 +49,17 @@ const FITTED: &[(&str, usize, &str, &str)] = &[
 fn free_parts_are_fitted_from_a_complete_trace_and_named_from_block_outputs() {
     let mut failures = Vec::new();
     for &(model, tp, fault, words) in FITTED {
-        let (cause, dump) = (super::llama::cause(fault), Dump::of(llama(model, tp, fault)));
+        let (cause, dump) = (
+            super::llama::cause(fault),
+            Dump::of(llama(model, tp, fault)),
+        );
         let complete = dump.first_finding();
         if complete.cause != cause || !mistake(&complete).contains(words) {
-            failures.push(format!("{fault}: {}: {}", complete.cause, mistake(&complete)));
+            failures.push(format!(
+                "{fault}: {}: {}",
+                complete.cause,
+                mistake(&complete)
+            ));
         }
         let sparse = dump.keep(|name, _| is_block(name)).first_finding();
         if sparse.cause != cause {
@@ -65,9 +72,18 @@ fn free_parts_are_fitted_from_a_complete_trace_and_named_from_block_outputs() {
 #[test]
 fn a_finding_says_when_it_goes_wrong() {
     for (fault, when) in [
-        ("dropped-rank:steps=cached", "The prompt is right and every cached step is wrong."),
-        ("dropped-rank:steps=prefill", "The prompt is wrong from the start. Every cached step is right."),
-        ("attention-mask:variant=window,size=12", "Only the second request is wrong."),
+        (
+            "dropped-rank:steps=cached",
+            "The prompt is right and every cached step is wrong.",
+        ),
+        (
+            "dropped-rank:steps=prefill",
+            "The prompt is wrong from the start. Every cached step is right.",
+        ),
+        (
+            "attention-mask:variant=window,size=12",
+            "Only the second request is wrong.",
+        ),
     ] {
         let said = first(&llama("", 2, fault)).when.unwrap();
         assert!(said.starts_with(when), "{fault}: {said}");
@@ -95,7 +111,10 @@ fn a_nan_in_the_cache_is_told_from_an_overflow() {
 
 #[test]
 fn a_fitted_cause_is_found_again_from_the_reproducer() {
-    for fault in ["attention-scale:factor=3", "stale-buffer@model.layers.1.mlp"] {
+    for fault in [
+        "attention-scale:factor=3",
+        "stale-buffer@model.layers.1.mlp",
+    ] {
         let dump = Dump::of(llama("", 2, fault));
         assert_eq!(mistake(&dump.reproduced()), mistake(&dump.first_finding()));
         assert_eq!(dump.reproduced().cause, super::llama::cause(fault));
@@ -104,7 +123,18 @@ fn a_fitted_cause_is_found_again_from_the_reproducer() {
 
 #[test]
 fn a_slight_factor_on_the_scores_is_found_within_attentions_noise() {
-    let finding = first(&case("tiny", 1, &["attention-scale:factor=1.05@encoder.block.0"]));
+    // Softmax ignores a large common bias, but an engine that rounds its scores would not.
+    let model = fixtures::seeded("tiny");
+    let (mut files, mut tensors) = (fixtures::files(&model), fixtures::tensors(&model));
+    let table = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight";
+    tensors.get_mut(table).unwrap().1.fill(32.0);
+    let weights = fixtures::archive(&tensors, safetensors::Dtype::F32);
+    files.insert("model.safetensors".into(), weights);
+    let folder = fixtures::save(&files);
+    let finding = first(&Case {
+        model: Some(folder.path().display().to_string()),
+        ..case("tiny", 1, &["attention-scale:factor=1.1@encoder.block.0"])
+    });
     assert_eq!(finding.cause, "attention-scale", "{finding:?}");
     assert!(finding.symptom.contains("another factor"), "{finding:?}");
 }
@@ -112,7 +142,9 @@ fn a_slight_factor_on_the_scores_is_found_within_attentions_noise() {
 /// 400 tokens: enough for noise and hypotheses to be taken on a sample.
 fn long(faults: &[&str]) -> Case {
     Case {
-        prompts: Some(Prompts::Tokens(vec![(0..400).map(|i| 3 + i * i % 251).collect()])),
+        prompts: Some(Prompts::Tokens(vec![
+            (0..400).map(|i| 3 + i * i % 251).collect(),
+        ])),
         max_new_tokens: Some(4),
         ..case("tiny-llama", 2, faults)
     }
@@ -120,7 +152,8 @@ fn long(faults: &[&str]) -> Case {
 
 #[test]
 fn a_long_run_is_judged_and_diagnosed_on_a_sample() {
-    let sparse = |faults| Dump::of(long(faults)).keep(|name, _| is_block(name) || name == "lm_head");
+    let sparse =
+        |faults| Dump::of(long(faults)).keep(|name, _| is_block(name) || name == "lm_head");
     assert_eq!(run(&long(&[])).unwrap().verdict, Verdict::Consistent);
     assert_eq!(sparse(&[]).judge().verdict, Verdict::Consistent);
     let found = sparse(&["gate-up-swapped@model.layers.1"]).first_finding();
@@ -133,7 +166,10 @@ fn a_long_run_is_judged_and_diagnosed_on_a_sample() {
 #[test]
 fn one_wrong_element_is_found_outside_the_sample() {
     let healthy = Dump::of(long(&[]));
-    for name in ["model.layers.1.mlp.up_proj", "model.layers.1.input_layernorm"] {
+    for name in [
+        "model.layers.1.mlp.up_proj",
+        "model.layers.1.input_layernorm",
+    ] {
         let dump = healthy.clone().until(name).edit(name, &[1], |x| {
             let rms = x.slice(s![0, 123, ..]).pow2().mean().unwrap().sqrt();
             x[[0, 123, 5]] += 0.2 * rms;
@@ -148,14 +184,18 @@ fn one_wrong_element_is_found_outside_the_sample() {
 fn a_pass_says_which_bugs_its_inputs_could_not_show() {
     let unseen = |length: u32| {
         let case = Case {
-            prompts: Some(Prompts::Tokens(vec![(0..length).map(|i| 3 + i % 200).collect()])),
+            prompts: Some(Prompts::Tokens(vec![
+                (0..length).map(|i| 3 + i % 200).collect(),
+            ])),
             max_new_tokens: Some(1),
             ..case("tiny-llama,d_kv=4,rope_theta=1000000", 1, &[])
         };
         run(&case).unwrap().coverage.unseen.join("; ")
     };
     let short = unseen(3);
-    let (_, after) = short.split_once("a rope_theta twice too large, which would show in a prompt of about ").expect(&short);
+    let (_, after) = short
+        .split_once("a rope_theta twice too large, which would show in a prompt of about ")
+        .expect(&short);
     let length = after.split(' ').next().unwrap().parse().unwrap();
     assert!(!unseen(length).contains("rope_theta"), "{short}");
     assert!(short.contains("epsilon"), "{short}");

@@ -245,8 +245,10 @@ fn a_bug_with_no_name_is_described() {
             "all zero",
         ),
         (
-            edited(&k, &[1], &|x| x.slice_mut(s![1, 2..5, ..]).fill(9.0)),
-            "elements 312 to 383 of 528",
+            edited(&k, &[1], &|x| {
+                x.iter_mut().take(371).skip(322).for_each(|x| *x = 9.0)
+            }),
+            "elements 322 to 370 of 528",
         ),
         (
             edited(&k, &[1], &|x| {

@@ -81,6 +81,15 @@ impl<D: Device> Stack<D> {
         for (index, (kept, cache)) in self.sublayers.iter_mut().enumerate() {
             let at = At { stack, index };
             let sublayer = at.of(config);
+            if !rank.settings.runs(sublayer.block) {
+                // The next block's input goes by the name of this one's output.
+                let next = config.stacks[stack].sublayers.get(index + 1);
+                let is_input = next.is_some_and(|next| rank.settings.runs(next.block));
+                for name in sublayer.results.iter().filter(|_| is_input) {
+                    rank.record(name, batch, &x)?;
+                }
+                continue;
+            }
             // The encoder's keys and values are projected once.
             let unused: &[_] = match sublayer.attention() {
                 Some(attention) if attention.is_cross && cache.is_some() => {

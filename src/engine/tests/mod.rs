@@ -22,6 +22,7 @@ pub fn tiny(overrides: &str) -> Model {
 
 pub fn settings(tp: usize, faults: &[&str]) -> Settings {
     Settings {
+        layers: None,
         device: super::device::DeviceKind::Cpu,
         tp,
         dtype: Dtype::F32,

@@ -133,6 +133,9 @@ impl Account {
                         .extend((!own.is_empty() && needed.is_subset(&own)).then_some(id));
                 }
             }
+            if !recording.is_chosen(id) {
+                (entry.compared, entry.judged) = Default::default();
+            }
             account.enter(context, id, &entry);
             for (index, &input) in node.inputs.iter().enumerate() {
                 let keys = &account.fed[graph.nodes[input].sequence];

@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 
 use super::account::{Account, Standing};
 use super::untried::untried;
-use super::{ranks, steps};
+use super::{layers, ranks, steps};
 use crate::judge::context::ReplayContext;
 use crate::judge::statistics::{Assessment, CEILING};
 use crate::outcome::{Coverage, Report, Status};
@@ -102,6 +102,7 @@ impl Tally {
             count(report.coverage.near_ties, "token")
         )));
         report.doubts.extend(too_noisy(context, &account));
+        report.doubts.extend(layers::unspanned(context, &account));
         report.doubts.extend(
             require
                 .iter()
@@ -167,6 +168,7 @@ impl Tally {
             untried: untried(context),
             unseen: Vec::new(),
             sweep: Vec::new(),
+            layers: context.recording.form.layers.clone(),
         }
     }
 
@@ -205,7 +207,12 @@ fn scope(context: &ReplayContext, account: &Account) -> Option<String> {
         .iter()
         .filter(|&&standing| standing != Standing::Unspanned)
         .count();
-    if first(Standing::Unspanned).is_some() {
+    if let Some(layers) = &context.recording.form.layers {
+        Some(format!(
+            "That is only {}, from the engine's own inputs.",
+            layers.in_words()
+        ))
+    } else if first(Standing::Unspanned).is_some() {
         let last = operations
             .iter()
             .rposition(|&standing| standing != Standing::Unspanned)?;

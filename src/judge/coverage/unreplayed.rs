@@ -77,7 +77,11 @@ impl Unreplayed {
             self.longer.push(site(false));
         }
         if is_alone && has(&is_product) && !(has_experts && quantises) {
-            self.products.push(site(error > QUANTISED[0]));
+            let is_spread = is_rough
+                && comparisons
+                    .iter()
+                    .all(|x| x.share_of_rows_above(ROUGHEST) > 0.5);
+            self.products.push(site(error > QUANTISED[0] && is_spread));
         } else if has_cache || quantises {
             let is_off = match comparisons.first().filter(|_| is_rough) {
                 Some(first) => {

@@ -14,7 +14,7 @@ use crate::outcome::{
     Status, VERSION, Verdict,
 };
 use crate::reference::{AxisKind, NodeId, Op, Placement};
-use crate::replay::{Recorded, Value};
+use crate::replay::{Recorded, Sample, Value};
 use crate::support::dtype::Precision;
 use crate::support::words;
 use crate::trace::Trace;
@@ -264,12 +264,12 @@ pub fn wrong_tokens(context: &ReplayContext, tokens: &[WrongToken]) -> Option<Fi
     })
 }
 
-/// `in_f32` is the node's value in an f32 run from the tokens alone.
+/// `in_f32` is the node's value in an f32 run, which may be of some tokens only.
 pub fn checkpoint(
     context: &ReplayContext,
     id: NodeId,
     assessment: Option<&Assessment>,
-    in_f32: Option<&Value>,
+    in_f32: Option<(Value, Option<Sample>)>,
 ) -> Checkpoint {
     let comparisons = assessment.map_or(&[][..], |assessment| &assessment.comparisons);
     let is_misfit = context.sharding.misfits.contains(&id);
@@ -291,9 +291,12 @@ pub fn checkpoint(
             noise: comparison.and_then(|comparison| comparison.noise),
         }
     };
-    let drift = |in_f32: &Value| {
-        let of_view =
-            |view: &View| relative_gap(view.observed.view(), view.block(in_f32.rank(0)).view());
+    let drift = |(in_f32, sample): (Value, Option<Sample>)| {
+        let of_view = |view: &View| {
+            let part = sample.as_ref().map(|sample| view.on(sample));
+            let view = part.as_ref().map_or(Some(view), Option::as_ref)?;
+            relative_gap(view.observed.view(), view.block(in_f32.rank(0)).view())
+        };
         comparisons
             .iter()
             .filter_map(|comparison| of_view(&comparison.view))

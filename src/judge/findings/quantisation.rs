@@ -11,13 +11,12 @@ use crate::outcome::Quantisation;
 use crate::quantisation::{Manner, Scheme};
 use crate::replay::{F32Pass, Recorded};
 
-/// `None` for a run with no quantisation. `quantised` is the f32 pass with the context's scheme,
-/// unless that is empty. Neither pass has gone past the logits.
+/// `None` for a run with no quantisation. `passes` are the f32 pass, and that with the context's
+/// scheme unless that is empty. Neither has gone past the logits.
 pub fn of(
     context: &ReplayContext,
     declared: Scheme,
-    plain: &mut F32Pass,
-    quantised: Option<&mut F32Pass>,
+    passes: &mut [F32Pass],
 ) -> Result<Option<Quantisation>> {
     let (scheme, weights) = (context.scheme, &context.model.weights);
     if scheme.is_empty() && declared.is_empty() && !weights.is_quantised() {
@@ -37,7 +36,10 @@ pub fn of(
         activations: activations.into_iter().collect(),
         kv_cache: scheme.cache.map(|cache| cache.to_string()),
         variants: variants(context, declared),
-        cost: quantised.map_or(Ok(Some(0.0)), |quantised| cost(context, plain, quantised))?,
+        cost: match passes {
+            [plain, quantised] => cost(context, plain, quantised)?,
+            _ => scheme.is_empty().then_some(0.0),
+        },
     }))
 }
 

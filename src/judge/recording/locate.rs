@@ -8,6 +8,7 @@ use super::record::{Held, Record};
 use super::stages::Stages;
 use super::{extra_columns, fused, inputs, rows, shapes};
 use crate::reference::{Batch, Graph, NodeId, Op, Placement, block};
+use crate::support::layers::Layers;
 use crate::support::words::{count, list};
 use crate::trace::{Axes, HeadAxis, Trace};
 
@@ -27,6 +28,9 @@ pub struct Form {
     /// In place of those that the trace shows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stages: Option<Stages>,
+    /// The only blocks that are judged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layers: Option<Layers>,
 }
 
 pub struct Located {

@@ -108,8 +108,17 @@ impl<'a> Recording<'a> {
         self.records[id].as_ref()
     }
 
+    /// Whether a node is to be judged. The others' records are only inputs.
+    pub fn is_chosen(&self, id: NodeId) -> bool {
+        let block = self.graph.section(id).block;
+        (self.form.layers.as_ref()).is_none_or(|layers| block.is_some_and(|x| layers.contains(x)))
+    }
+
+    /// Those that are to be judged.
     pub fn records(&self) -> impl Iterator<Item = (NodeId, &Record)> {
-        (0..self.records.len()).filter_map(|id| Some((id, self.record(id)?)))
+        (0..self.records.len())
+            .filter(|&id| self.is_chosen(id))
+            .filter_map(|id| Some((id, self.record(id)?)))
     }
 
     /// The recorded node that has this name, in the trace or else in the model.
@@ -178,6 +187,7 @@ impl<'a> Recording<'a> {
                 .collect(),
             logits: rows * positions.saturating_sub(self.first_logits()),
             ranks: self.stages.ranks(),
+            layers: None,
         }
     }
 

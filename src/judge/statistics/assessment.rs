@@ -71,6 +71,14 @@ impl Comparison {
         scores.over(self.limits).largest() <= 1.0
     }
 
+    /// The share of its rows whose RMS of z is above `rms`.
+    pub fn share_of_rows_above(&self, rms: f64) -> f64 {
+        let by_row = sums::scores_by_row(
+            [&*self.view.observed, &self.expected, &self.sigma].map(|x| x.view()),
+        );
+        by_row.iter().filter(|own| own.rms > rms).count() as f64 / by_row.len() as f64
+    }
+
     pub(super) fn is_off_at_few_rows(&self) -> bool {
         let z = self.z(&self.view.observed);
         let is_off = |row: ndarray::ArrayView1<f32>| {

@@ -1,6 +1,7 @@
 mod account;
 mod doubts;
 mod engines;
+mod layers;
 mod layouts;
 mod llama;
 mod readings;

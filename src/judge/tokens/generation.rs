@@ -54,9 +54,7 @@ pub fn compare(
         longest.max(DEFAULT_LENGTH)
     });
 
-    let on_engine_path = (positions > 0)
-        .then(|| f32_pass.walk_to(logits))
-        .transpose()?;
+    let on_engine_path = (positions > 0).then(|| f32_pass.logits()).transpose()?;
     let mut greedy = Greedy {
         texts: vec![(Vec::new(), 0.0); rows],
         length,

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::names::is_commit;
+use crate::model::Wanted;
 use crate::model::files::{CONFIG, weight_files};
 
 /// One model's part of the cache.
@@ -94,9 +95,10 @@ impl Snapshot {
     }
 
     /// Whether the config and all of the weights are here.
-    pub fn has_weights(&self) -> bool {
+    pub fn has_weights(&self, wanted: &Wanted) -> bool {
         self.has(CONFIG)
-            && weight_files(&self.folder).is_ok_and(|files| files.iter().all(|file| self.has(file)))
+            && weight_files(&self.folder, wanted)
+                .is_ok_and(|files| files.iter().all(|file| self.has(file)))
     }
 
     pub fn note_absent(&self, file: &str) -> Result<()> {

@@ -19,6 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::files::{
     self, CONFIG, CONVERT, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
 };
+use super::wanted::Wanted;
 use crate::support::text::escape;
 use cache::Repo;
 pub use cache::Snapshot;
@@ -38,7 +39,9 @@ impl Hub {
             "the revision {revision:?} is not a branch, a tag or a commit"
         );
         let repo = Repo::new(&self.cache, id);
-        let cached = repo.find(revision).filter(Snapshot::has_weights);
+        let cached = repo
+            .find(revision)
+            .filter(|own| own.has_weights(&self.wanted_of(own)));
         match cached {
             Some(snapshot) if self.offline || OPTIONAL.iter().all(|file| snapshot.knows(file)) => {
                 Ok(snapshot)
@@ -63,6 +66,13 @@ impl Hub {
             ),
             None => (self.download(&repo, id, revision, ATTEMPTS))
                 .with_context(|| format!("cannot download {id}")),
+        }
+    }
+
+    fn wanted_of(&self, snapshot: &Snapshot) -> Wanted {
+        match self.reference.needs_transformers(&snapshot.folder) {
+            Ok(false) => self.wanted.clone(),
+            _ => Wanted::default(),
         }
     }
 
@@ -102,12 +112,13 @@ impl Hub {
         if !self.reference.needs_transformers(&snapshot.folder)? {
             files::read_config(&snapshot.folder)?;
         }
-        if !snapshot.has_weights() && !get(WEIGHTS)? {
+        let wanted = self.wanted_of(&snapshot);
+        if !snapshot.has_weights(&wanted) && !get(WEIGHTS)? {
             ensure!(
                 get(INDEX)?,
                 "it has neither {WEIGHTS} nor {INDEX}: {CONVERT}"
             );
-            for shard in files::weight_files(&snapshot.folder)? {
+            for shard in files::weight_files(&snapshot.folder, &wanted)? {
                 ensure!(
                     get(&shard)?,
                     "its {INDEX} names {shard:?}, which the hub does not have"

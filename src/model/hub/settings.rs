@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::model::ReferenceKind;
+use crate::model::{ReferenceKind, Wanted};
 
 /// Where models come from and where they are kept. Not `Debug`: it holds the user's token.
 pub struct Hub {
@@ -20,6 +20,7 @@ pub struct Hub {
     pub(super) backoff: Duration,
     /// What must be able to compute a model, for its weights to be worth fetching.
     pub reference: ReferenceKind,
+    pub wanted: Wanted,
 }
 
 impl Hub {
@@ -58,6 +59,7 @@ impl Hub {
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         Ok(Self {
             reference: ReferenceKind::Native,
+            wanted: Wanted::default(),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache,
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),

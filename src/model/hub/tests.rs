@@ -103,6 +103,24 @@ fn downloads_every_shard_and_replaces_a_deleted_blob() {
 }
 
 #[test]
+fn with_some_layers_only_their_shards_are_downloaded() {
+    let mut files = sharded(&seeded("tiny"));
+    let map = |own: &str| {
+        format!(
+            r#"{{"weight_map": {{"shared.weight": "absent", "encoder.block.0.x": "absent", "encoder.block.1.x": "{own}"}}}}"#
+        )
+    };
+    files.insert(INDEX.to_owned(), map("part-1.safetensors").into());
+    let setup = Setup::serving(files);
+    let home = setup.home.path().to_str().unwrap();
+    let mut hub = hub(&[("HF_HOME", home), ("HF_ENDPOINT", &setup.mock.endpoint)]);
+    hub.wanted.layers = "1".parse().ok();
+    let snapshot = hub.fetch(ID, "main").unwrap();
+    assert!(snapshot.has("part-1.safetensors") && !snapshot.has("part-0.safetensors"));
+    assert_mentions(setup.fetch(), &["absent"]);
+}
+
+#[test]
 fn a_branch_is_resolved_once() {
     let setup = Setup::new();
     setup.fetch_with("refs/pr/1", &[]).unwrap();
@@ -428,7 +446,7 @@ fn the_generation_config_is_fetched_and_a_cache_without_it_still_opens() {
         let snapshot = setup
             .fetch_with("main", &[("HF_HUB_OFFLINE", offline)])
             .unwrap();
-        assert!(snapshot.has_weights() && !snapshot.has(GENERATION_CONFIG));
+        assert!(snapshot.has_weights(&Default::default()) && !snapshot.has(GENERATION_CONFIG));
         assert_eq!(setup.mock.state().seen.len(), requests);
     }
     setup.mock.state().refusal = None;

@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 use super::decoded::{Decoded, StatedCache, Tensor};
 use super::files::weight_files;
 use super::stored::Archive;
+use super::wanted::Wanted;
 use layers::{Files, Layer};
 pub use method::Method;
 
@@ -28,11 +29,11 @@ const FUSED: [&[&str]; 4] = [
 
 /// The quantised tensors of a folder whose `config.json` has these settings. Their shapes are
 /// checked, and their values stay in the files.
-pub fn open(folder: &Path, settings: &Map<String, Value>) -> Result<Decoded> {
+pub fn open(folder: &Path, settings: &Map<String, Value>, wanted: &Wanted) -> Result<Decoded> {
     let Some(method) = Method::of(settings)? else {
         return Ok(Decoded::default());
     };
-    let archives = weight_files(folder)?.into_iter();
+    let archives = weight_files(folder, wanted)?.into_iter();
     let archives = archives.map(|file| Archive::open(&folder.join(file)));
     let mut files = Files::new(&archives.collect::<Result<Vec<_>>>()?);
     let failed = || format!("cannot dequantise the weights in {folder:?}");

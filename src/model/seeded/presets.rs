@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-pub const PRESETS: [&str; 14] = [
+pub const PRESETS: [&str; 16] = [
     "tiny",
     "small",
     "flan-t5-xxl",
@@ -11,6 +11,8 @@ pub const PRESETS: [&str; 14] = [
     "tiny-ul2",
     "tiny-llama",
     "small-llama",
+    "llama-3-8b",
+    "llama-3-70b",
     "tiny-qwen2",
     "tiny-qwen3",
     "tiny-mistral",
@@ -24,6 +26,8 @@ type Shape = [usize; 7];
 const TINY: Shape = [48, 6, 2, 8, 96, 2, 264];
 const SMALL: Shape = [128, 8, 4, 16, 256, 4, 512];
 const XXL: Shape = [4096, 64, 64, 64, 10_240, 24, 32_128];
+const LLAMA_8B: Shape = [4096, 32, 8, 128, 14_336, 32, 128_256];
+const LLAMA_70B: Shape = [8192, 64, 8, 128, 28_672, 80, 128_256];
 
 /// Windows and soft caps are so small that a short prompt meets them.
 pub fn preset(name: &str) -> Option<Map<String, Value>> {
@@ -43,6 +47,8 @@ pub fn preset(name: &str) -> Option<Map<String, Value>> {
         "tiny-ul2" => with(t5(TINY), json!({"feed_forward_proj": "gated-silu"})),
         "tiny-llama" => decoder(TINY),
         "small-llama" => decoder(SMALL),
+        "llama-3-8b" => with(decoder(LLAMA_8B), json!({"rope_theta": 5e5})),
+        "llama-3-70b" => with(decoder(LLAMA_70B), json!({"rope_theta": 5e5})),
         "tiny-qwen2" => {
             tiny(json!({"model_type": "qwen2", "rope_theta": 1e6, "tie_word_embeddings": true}))
         }

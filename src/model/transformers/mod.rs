@@ -171,12 +171,12 @@ pub(super) fn open(
     stated.remove("_name_or_path");
     let place = json!({
         "folder": std::path::absolute(folder)?,
-        "files": weight_files(folder)?,
+        "files": weight_files(folder, &Default::default())?,
         "source": source,
         "revision": revision,
         "trust": opening.trust_remote_code,
     });
-    let decoded = quantised::open(folder, &stated)?;
+    let decoded = quantised::open(folder, &stated, &Default::default())?;
     let (config, weights) = start(place, stated, decoded, opening)?;
     Ok((with_end_tokens(config, folder), weights))
 }

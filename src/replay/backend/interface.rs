@@ -13,7 +13,7 @@ use crate::support::dtype::Dtype;
 
 /// With an exact jitter each method gives the reference's result. Any other also moves each value
 /// that an engine might round.
-pub trait Backend: Sync + std::fmt::Debug {
+pub trait Backend: Send + Sync + std::fmt::Debug {
     /// `x · weightᵀ` for each `x [R, in]`.
     fn linear(&self, inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matrix>;
 

@@ -2,10 +2,12 @@
 
 mod cpu;
 mod interface;
+mod offloaded;
 mod plan;
 #[cfg(test)]
 mod tests;
 
 pub use cpu::Cpu;
 pub use interface::{Backend, Norm, Weight};
+pub use offloaded::Offloaded;
 pub use plan::{AttentionPlan, CachePlan, Lookup, Positions, Slot};

@@ -86,6 +86,8 @@ pub struct Rotation {
     pub first_long: usize,
     /// The factor of every cosine and sine.
     pub magnitude: f64,
+    /// For a suspected bug: the format that positions and frequencies are multiplied in.
+    pub angles: Option<Dtype>,
 }
 
 impl AttentionPlan {
@@ -107,6 +109,7 @@ impl AttentionPlan {
                 frequencies: [false, true].map(|is_long| rotary::frequencies(rope, is_long)),
                 first_long: rotary::first_long(rope, &positions, keys.live, keys.prefill),
                 magnitude: rope.magnitude,
+                angles: None,
             }),
             sums_in_f16: false,
             cache: None,

@@ -76,7 +76,9 @@ fn divergence(report: &Report) -> String {
     if !first.ranks.is_empty() {
         sentence += &format!(", on {}", numbered("rank", &first.ranks));
     }
-    sentence + "."
+    let layers = report.coverage.layers.iter();
+    let only = layers.map(|layers| format!(" It was looked for only in {}.", layers.in_words()));
+    sentence + "." + &String::from_iter(only)
 }
 
 /// The model, the precision and the ranks.

@@ -1,5 +1,6 @@
 //! Files here are built byte by byte, as another program would write them.
 
+mod compacting;
 mod damage;
 mod reading;
 mod writing;

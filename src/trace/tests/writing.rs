@@ -28,6 +28,7 @@ fn what_is_written_reads_back() {
             [("kv_cache".into(), "q8_0".into())].into(),
         ),
         decoding: Decoding::Sampled,
+        layers: "1,4-5".parse().ok(),
         run_id: Some("7".into()),
         marks_done: true,
         doubts: vec!["It stopped, \"early\".".into()],

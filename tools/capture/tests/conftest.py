@@ -54,7 +54,7 @@ def attached(tmp_path, monkeypatch):
     """Makes this process one that difftest started, with these limits. Gives the shared folder."""
 
     def begin(tokens=1024, mebibytes=2048):
-        settings = SimpleNamespace(tokens=tokens, mebibytes=mebibytes)
+        settings = SimpleNamespace(tokens=tokens, mebibytes=mebibytes, layers=None)
         monkeypatch.setattr(attached_run, "FOLDER", tmp_path)
         monkeypatch.setattr(attached_run, "settings", lambda: settings)
         monkeypatch.setattr(attached_run, "is_recorded_by_script", lambda: False)

@@ -6,7 +6,7 @@ import pytest
 
 from speed.bench import Bench, BenchError, Command, Figures
 from speed.measure import Run, measure
-from speed.rows import Measured, Target
+from speed.results import Measured, Target
 from speed.tables import render
 
 HOLD = """

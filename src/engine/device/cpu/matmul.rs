@@ -1,9 +1,10 @@
-//! Matrix products in f32, through the `gemm` crate.
+//! Matrix products in f32, through the `gemm` crate or the CPU's bf16 instruction.
 
 use anyhow::{Result, ensure};
 use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder, s};
 
 use super::Tensor;
+use crate::support::bf16_dot::Pairs;
 
 /// From this many rows on, it is quicker to rearrange the weight than the input.
 const MANY_ROWS: usize = 128;
@@ -22,6 +23,7 @@ pub fn linear(x: &Tensor, weight: &Tensor) -> Result<Vec<f32>> {
     let panel_rows = n.min(if m <= 16 { 16 } else { 256 });
     let x = x.to_f32();
     let x = ArrayView2::from_shape((m, k), &x)?;
+    let pairs = Pairs::of(x);
     let mut panel = vec![0.0; panel_rows * k];
     let mut columns = vec![0.0; if m < MANY_ROWS { m * panel_rows } else { 0 }];
     let mut values = vec![0.0; m * n];
@@ -31,6 +33,9 @@ pub fn linear(x: &Tensor, weight: &Tensor) -> Result<Vec<f32>> {
         weight.widen(first * k, &mut panel[..count * k]);
         let panel = ArrayView2::from_shape((k, count).f(), &panel)?;
         let mut out = out.slice_mut(s![.., first..first + count]);
+        if (pairs.as_ref()).is_some_and(|x| x.add_product(panel.t(), out.view_mut())) {
+            continue;
+        }
         // For a row-major output `gemm` rearranges the panel, and for a column-major one `x`.
         if m < MANY_ROWS {
             let mut columns = ArrayViewMut2::from_shape((m, count).f(), &mut columns)?;

@@ -121,6 +121,7 @@ fn each_fault_first_shows_at_its_checkpoint_and_ranks() {
         rope-frequencies:variant=linear,rank=1 | -llama | 2 | L.self_attn.o_proj.input | 1
         rope-frequencies:variant=share | -phi3,rope_scaling=longrope | 1 | L.self_attn.o_proj.input | 0
         norm-epsilon:rank=1 | | 2 | encoder.block.0.layer.0.layer_norm | 1
+        norm-offset:rank=1 | | 2 | encoder.block.0.layer.0.layer_norm | 1
         partial-norm:variant=shards | | 5 | encoder.block.0.layer.0.layer_norm | 01234
         stale-buffer | | 2 | F.wo | 01
         stale-buffer:variant=term,rank=0 | -llama | 3 | L.mlp.down_proj | 012

@@ -8,6 +8,7 @@ use crate::reference::Matrix;
 use crate::replay::backend::interface::Weight;
 use crate::replay::jitter::Jitter;
 use crate::replay::matrix::{as_slice, copy, copy_with, in_place, map};
+use crate::support::bf16_dot::Pairs;
 use crate::support::dtype::Dtype;
 use crate::support::simd::{self, vectorised};
 
@@ -15,7 +16,12 @@ use crate::support::simd::{self, vectorised};
 const FEW_ROWS: usize = 64;
 
 /// `x · weightᵀ` for each `x [R, in]`. Inputs that are one matrix share one product.
-pub fn linear(inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matrix> {
+/// The products are left to a function that does as [`multiply`] does.
+pub fn linear_by(
+    inputs: &[(ArrayView2<f32>, Jitter)],
+    weight: &Weight,
+    multiply: impl Fn(ArrayView2<f32>, ArrayView2<f32>, &Weight) -> (Matrix, Matrix),
+) -> Vec<Matrix> {
     let Some((rows, terms)) = inputs.first().map(|(x, _)| x.dim()) else {
         return Vec::new();
     };
@@ -64,12 +70,18 @@ pub fn linear(inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matr
 }
 
 /// `x · weightᵀ`, and `squares` times the transpose of the weight's squared elements.
-fn multiply(x: ArrayView2<f32>, squares: ArrayView2<f32>, weight: &Weight) -> (Matrix, Matrix) {
+pub fn multiply(x: ArrayView2<f32>, squares: ArrayView2<f32>, weight: &Weight) -> (Matrix, Matrix) {
     // A band of the weight stays in cache while it is rounded, used, squared and used again.
     let (outputs, band) = (
         weight.outputs(),
         if x.nrows() <= FEW_ROWS { 32 } else { 64 },
     );
+    let pairs = Pairs::of(x);
+    let exact = |band: ArrayView2<f32>, mut sums: ArrayViewMut2<f32>| {
+        if !(pairs.as_ref()).is_some_and(|x| x.add_product(band, sums.view_mut())) {
+            product(x, band, sums);
+        }
+    };
     let mut sums = Matrix::zeros((x.nrows(), outputs));
     let mut energy = Matrix::zeros((squares.nrows(), outputs));
     let bands = (sums.axis_chunks_iter_mut(Axis(1), band).into_par_iter())
@@ -77,10 +89,10 @@ fn multiply(x: ArrayView2<f32>, squares: ArrayView2<f32>, weight: &Weight) -> (M
         .zip(weight.values.axis_chunks_iter(Axis(0), band));
     bands.for_each(|((sums, energy), band)| {
         if weight.dtype == Dtype::F32 && energy.is_empty() {
-            return product(x, band, sums);
+            return exact(band, sums);
         }
         let mut band = copy_with(band, |_, row| weight.dtype.round_all(row));
-        product(x, band.view(), sums);
+        exact(band.view(), sums);
         if !energy.is_empty() {
             in_place(&mut band, |band| simd::update(band, |w| w * w));
             product(squares, band.view(), energy);

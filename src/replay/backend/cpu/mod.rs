@@ -17,13 +17,14 @@ use super::plan::AttentionPlan;
 use crate::model::architecture::Activation;
 use crate::reference::Matrix;
 use crate::replay::jitter::Jitter;
+pub(super) use linear::{linear_by, multiply};
 
 #[derive(Debug)]
 pub struct Cpu;
 
 impl Backend for Cpu {
     fn linear(&self, inputs: &[(ArrayView2<f32>, Jitter)], weight: &Weight) -> Vec<Matrix> {
-        linear::linear(inputs, weight)
+        linear_by(inputs, weight, multiply)
     }
 
     fn attend(&self, plan: &AttentionPlan, [q, k, v]: [&Matrix; 3], jitter: Jitter) -> Matrix {

@@ -65,7 +65,13 @@ fn turn(
         let (column, position) = places[i];
         let frequencies = &frequencies[usize::from(column >= rotation.first_long)];
         let table = frequencies.iter().map(|frequency| {
-            let (sin, cos) = in_f32(position * frequency, 2.0, b).sin_cos();
+            let angle = match rotation.angles {
+                Some(to) => to
+                    .round(to.round(position as f32) * to.round(*frequency as f32))
+                    .into(),
+                None => in_f32(position * frequency, 2.0, b),
+            };
+            let (sin, cos) = angle.sin_cos();
             [sin, cos]
                 .map(|x| a.round((x * rotation.magnitude) as f32))
                 .into()

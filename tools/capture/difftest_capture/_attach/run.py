@@ -22,6 +22,8 @@ class Settings(NamedTuple):
     tokens: int
     mebibytes: int
     keep_compiled: bool
+    # The only blocks to record, if not all.
+    layers: list[int] | None
     # What a server is sent, as texts or as token ids, and whether the user gave that.
     prompts: list[Any]
     has_prompts: bool

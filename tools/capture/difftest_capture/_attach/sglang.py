@@ -115,6 +115,7 @@ class Recorder:
         spool.add("declare", precision(runner.model))
 
         self._limits = Limits(settings.hf_text_config, settings.dtype.itemsize, ranks, stages)
+        spool.add("declare", self._limits.metadata)
         self._schedule = Schedule(spool, self._limits, runner.req_to_token_pool)
         # The scheduler's batch that is about to run.
         self.batch: Any = None
@@ -161,8 +162,9 @@ class Recorder:
             self._write("add", name, value[self._rows])
 
     def _write(self, kind: str, name: str, value: Tensor, *arguments: object) -> None:
-        self._limits.spend(value.nbytes)
-        self._spool.add(kind, name, *arguments, tensor=value)
+        if self._limits.keeps(name):
+            self._limits.spend(value.nbytes)
+            self._spool.add(kind, name, *arguments, tensor=value)
 
     def _end(self, output: Any, requests: int) -> None:
         self.tokens = 0

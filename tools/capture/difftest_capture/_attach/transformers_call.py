@@ -138,6 +138,7 @@ class _LimitedWriter(Writer):
         self.limits = limits = Limits(
             config.get_text_config(), model.dtype.itemsize, self.world_size
         )
+        self.declare(limits.metadata)
         ids = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
         prompt = ids.shape[-1] if isinstance(ids, Tensor) else 1
         self.positions = prompt + limits.new_tokens - 1
@@ -158,7 +159,7 @@ class _LimitedWriter(Writer):
         kept = tensor[: self._rows, : max(0, self.positions - (position or 0))]
         if kept.shape != tensor.shape:
             self.note(self.limits.note)
-        if kept.numel():
+        if kept.numel() and self.limits.keeps(name):
             self.limits.spend(kept.nbytes)
             self.recorded = max(self.recorded, (position or 0) + kept.shape[1])
             super().write(name, kept, position)

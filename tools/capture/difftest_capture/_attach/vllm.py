@@ -132,6 +132,7 @@ class Recorder:
             spool.add("declare", {"rounding": "toward_zero"})
 
         self._limits = Limits(settings.hf_text_config, settings.dtype.itemsize, ranks, stages)
+        spool.add("declare", self._limits.metadata)
         groups = runner.kv_cache_config.kv_cache_groups
         sizes = [getattr(group, "kv_cache_spec", group).block_size for group in groups]
         self._schedule = Schedule(spool, self._limits, sizes, bool(settings.logits_processors))
@@ -215,8 +216,9 @@ class Recorder:
             self._write("add_last", name, logits[rows], list(self._choosers.values()))
 
     def _write(self, kind: str, name: str, value: Tensor, *arguments: object) -> None:
-        self._limits.spend(value.nbytes)
-        self._spool.add(kind, name, *arguments, tensor=value)
+        if self._limits.keeps(name):
+            self._limits.spend(value.nbytes)
+            self._spool.add(kind, name, *arguments, tensor=value)
 
     def _end(self, sampled: Any) -> None:
         if self._rows:
