@@ -188,6 +188,15 @@ fn changed_settings_fail() {
 }
 
 #[test]
+fn a_case_of_some_blocks_fails_when_it_judges_others() {
+    let case = HEALTHY.replace("blocks=1", "blocks=2");
+    let bench = with_case(&format!("{case}layers: 1\n"));
+    bench.run("snapshot", 0);
+    bench.edit("cases/a.yaml", "layers: 1", "layers: 0");
+    mentions(&bench.run("snapshot", 1), &["is newly recorded"]);
+}
+
+#[test]
 fn update_never_accepts_another_verdict() {
     let bench = with_case(HEALTHY);
     let before = bench.read(SNAPSHOT);

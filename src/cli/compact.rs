@@ -17,9 +17,9 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { trace }: Arguments) -> Result<Exit> {
-    let sizes =
-        trace::compact(&trace).with_context(|| format!("cannot compact {}", trace.display()));
-    let [before, after] = sizes?.map(HumanBytes);
+    let failed = || format!("cannot compact {}", trace.display());
+    let _lock = trace::lock(&trace).with_context(failed)?;
+    let [before, after] = trace::compact(&trace).with_context(failed)?.map(HumanBytes);
     print(&format!("From {before} to {after}.\n"))?;
     Ok(Exit::Success)
 }

@@ -79,7 +79,7 @@ pub struct Arguments {
     /// A bug to put in, as CAUSE[:KEY=VALUE,...][@PREFIX]; repeatable
     #[arg(long, value_name = "FAULT", help_heading = ENGINE)]
     inject: Vec<String>,
-    /// auto (default), cpu or cuda
+    /// Where the engine, and replay's large products, run: auto (default), cpu or cuda
     #[arg(long, value_name = "NAME", value_parser = value::device, help_heading = ENGINE)]
     device: Option<Device>,
     /// How ranks communicate: threads (default) or mpi
@@ -111,7 +111,7 @@ pub struct Arguments {
     /// Record and judge only these blocks, from the engine's own inputs, as in 0-3,79
     #[arg(long, value_name = "LIST", help_heading = JUDGING)]
     layers: Option<crate::support::layers::Layers>,
-    /// Let diagnosis take this many times its usual work [default: 1]
+    /// Let diagnosis and the drift take this many times their usual work [default: 1]
     #[arg(long, value_name = "N", value_parser = value::effort, help_heading = JUDGING)]
     effort: Option<usize>,
     /// Judge this recorded trace in place of running the engine

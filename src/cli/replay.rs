@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{Exit, Format, print};
+use crate::case::value;
 use crate::report::{json, terminal};
 
 const AFTER_HELP: &str = "\
@@ -32,6 +33,9 @@ pub struct Arguments {
     /// Let transformers run the code in the model's repository
     #[arg(long)]
     trust_remote_code: bool,
+    /// Let diagnosis take this many times its usual work
+    #[arg(long, value_name = "N", value_parser = value::effort, default_value = "1")]
+    effort: usize,
     /// How to print the result
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
@@ -42,6 +46,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         &arguments.report,
         arguments.model.as_deref(),
         arguments.trust_remote_code,
+        arguments.effort as f64,
     )?;
     print(&match arguments.format {
         Format::Text => terminal::render(&report),

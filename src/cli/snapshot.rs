@@ -50,7 +50,7 @@ pub struct Arguments {
     /// Let transformers run the code in the model's repository
     #[arg(long)]
     trust_remote_code: bool,
-    /// Run difftest's engine on this device, whatever the cases say: auto, cpu or cuda
+    /// Run difftest's engine and replay on this device, whatever the cases say: auto, cpu or cuda
     #[arg(long, value_name = "NAME", value_parser = value::device)]
     device: Option<Device>,
 }

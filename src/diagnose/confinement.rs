@@ -28,6 +28,8 @@ pub struct Tokens {
     words: String,
     /// They are all of the prompts, or all of the cached steps.
     is_phase: bool,
+    /// They leave out other requests' tokens of the same passes.
+    pub is_by_request: bool,
 }
 
 impl Tokens {
@@ -83,6 +85,7 @@ impl Tokens {
                         rows,
                         words: words.trim_end().to_owned(),
                         is_phase: !is_by_request && index < 3,
+                        is_by_request,
                     }));
                 }
             }

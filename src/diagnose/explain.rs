@@ -22,8 +22,8 @@ use crate::support::words::count;
 
 /// Unexplained findings for which the rest of the trace and the model is searched.
 const THOROUGH_FINDINGS: usize = 3;
-/// After this many fits have failed at one kind of checkpoint, no more are tried there.
-const FAILED_FITS: usize = 2;
+/// After this many fits have failed at one kind of checkpoint, times the effort, no more are tried there.
+const FAILED_FITS: f64 = 2.0;
 
 /// Explains the findings of one run, in order.
 pub fn explainer(effort: f64) -> Box<judge::Explain<'static>> {
@@ -216,7 +216,8 @@ impl Diagnosis {
     fn fit(&mut self, clues: &Clues, outcome: &mut Outcome) -> Result<()> {
         let (context, assessment) = (clues.context, clues.assessment);
         let operation = context.graph.operation(assessment.id);
-        if self.failed_fits.get(&operation) >= Some(&FAILED_FITS) || self.budget_of_fits <= 0.0 {
+        let failed = self.failed_fits.get(&operation).copied().unwrap_or(0);
+        if failed as f64 >= FAILED_FITS * self.effort || self.budget_of_fits <= 0.0 {
             outcome.untried += 1;
             return Ok(());
         }
@@ -300,7 +301,13 @@ impl Diagnosis {
                 .leads
                 .retain(|lead| lead.hypothesis.bug.cause() == reduce::MISSING);
             let leads = std::mem::take(&mut outcome.leads);
-            (outcome.fits).extend(fit::fit(clues, leads, Vec::new(), self.effort)?.fits);
+            let mut fits = fit::fit(clues, leads, Vec::new(), self.effort)?.fits;
+            // Some requests of a pass are only a part of its buffer.
+            fits.retain(|fit| {
+                let tokens = fit.hypothesis.confinement.tokens.as_ref();
+                tokens.is_none_or(|tokens| !tokens.is_by_request)
+            });
+            outcome.fits.extend(fits);
         }
         // A cause of its own says more, and each setting means building the model anew.
         if outcome.fits.is_empty() && self.unexplained < THOROUGH_FINDINGS {

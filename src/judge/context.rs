@@ -170,6 +170,11 @@ impl<'a> ReplayContext<'a> {
         })
     }
 
+    /// Whether a node is recorded and may be replayed: outside `--layers`, its weights may be absent.
+    pub fn is_comparable(&self, id: NodeId) -> bool {
+        self.record(id).is_some() && self.recording.is_chosen(id)
+    }
+
     /// The name that the trace has for a node, or else its innermost.
     pub fn name(&self, id: NodeId) -> &'a str {
         self.recording

@@ -20,7 +20,7 @@ pub struct Options {
     pub ignore_eos: bool,
     /// The only blocks to judge.
     pub layers: Option<Layers>,
-    /// Diagnosis may take this many times its usual work.
+    /// Diagnosis and the drift may take this many times their usual work.
     pub effort: f64,
     pub backend: Arc<dyn Backend>,
 }

@@ -24,7 +24,7 @@ impl Wanted {
             return true;
         };
         // T5 keeps every block's position bias in the first.
-        weight.contains("relative_attention_bias")
+        (weight.contains("relative_attention_bias") && block(weight) == Some(0))
             || block(weight).map_or(self.with_ends, |block| layers.contains(block))
     }
 }

@@ -19,7 +19,12 @@ use crate::trace::Trace;
 const REMEDY: &str = "get the report's folder again, whole";
 
 /// `folder` is a report's, or its reproducer's. `model` stands in for the one that it names.
-pub fn replay(folder: &Path, model: Option<&str>, trust_remote_code: bool) -> Result<Report> {
+pub fn replay(
+    folder: &Path,
+    model: Option<&str>,
+    trust_remote_code: bool,
+    effort: f64,
+) -> Result<Report> {
     let folder = &locate(folder)?;
     let manifest: Manifest = read_versioned(&folder.join(MANIFEST), VERSION)?;
     let damaged = || format!("the reproducer {} is damaged ({REMEDY})", folder.display());
@@ -60,7 +65,7 @@ pub fn replay(folder: &Path, model: Option<&str>, trust_remote_code: bool) -> Re
 
     let trace = Trace::open(folder).with_context(damaged)?;
     let checkpoint = manifest.finding.checkpoint.as_deref().unwrap_or_default();
-    let explain = &mut *diagnose::explainer(1.0);
+    let explain = &mut *diagnose::explainer(effort);
     let report = judge::judge_excerpt(&model, &trace, &manifest.inferred, checkpoint, explain);
     let mut report = report.with_context(damaged)?;
     let reached = report.findings.first();
@@ -82,7 +87,7 @@ fn comparison(reported: &Finding, reached: Option<&Finding>) -> String {
     }
     format!(
         "The run reported another finding here: {} on {}. Its files have changed since, or it \
-         was judged by another version of difftest.",
+         was judged by another version of difftest or with a higher --effort.",
         reported.cause,
         crate::support::words::ranks(&reported.ranks)
     )

@@ -285,7 +285,7 @@ impl Dump {
             false,
         )
         .unwrap();
-        reproducer::replay(&out, None, false)
+        reproducer::replay(&out, None, false, 1.0)
             .unwrap()
             .findings
             .remove(0)

@@ -47,7 +47,11 @@ pub fn run(case: &Case, watch: &mut Watch) -> Result<Report> {
              the flags and the case file"
         ),
         (Some(folder), None) => judge_recorded(case, folder, watch),
-        (None, Some(command)) => command::judge(case, command, watch),
+        (None, Some(command)) => {
+            // A missing GPU must not cost the whole run.
+            gpu::backend(case)?;
+            command::judge(case, command, watch)
+        }
         (None, None) if case.activations.is_some() || case.kv_cache.is_some() => bail!(
             "--activations and --kv-cache say what another engine quantises, and difftest's own \
              quantises nothing: give a --trace or a COMMAND, or leave them out"

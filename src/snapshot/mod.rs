@@ -98,7 +98,11 @@ impl Snapshot {
         let recorded: HashMap<&str, &outcome::Checkpoint> = (report.checkpoints.iter())
             .map(|checkpoint| (checkpoint.name.as_str(), checkpoint))
             .collect();
-        let fingerprints = fingerprint::of_reference(model, &graph, fed)?;
+        let fingerprints = match report.coverage.layers {
+            // Only some blocks' weights are at hand, so there is no f32 run to take them of.
+            Some(_) => vec![Fingerprint([0.0; 3]); graph.nodes.len()],
+            None => fingerprint::of_reference(model, &graph, fed)?,
+        };
         let checkpoints = graph.nodes.iter().zip(fingerprints);
         let checkpoints = checkpoints.map(|(node, reference)| {
             let record = node.names.iter().find_map(|name| recorded.get(&**name));

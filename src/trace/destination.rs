@@ -44,10 +44,7 @@ impl Destination {
             ensure!(path.is_dir() || !path.exists(), "it is not a folder");
             fs::create_dir_all(path)?;
             // Where folders cannot be locked, `RankWriter::create` still refuses a second run.
-            let lock = File::open(path).ok();
-            if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
-                bail!("another run is using it");
-            }
+            let lock = lock(path)?;
             for old in earlier_trace(path)? {
                 if old.is_dir() {
                     fs::remove_dir(old)?;
@@ -73,6 +70,15 @@ impl Destination {
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+/// Keeps other runs out of a folder until the result is dropped.
+pub fn lock(folder: &Path) -> Result<Option<File>> {
+    let lock = File::open(folder).ok();
+    if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
+        bail!("another run is using it");
+    }
+    Ok(lock)
 }
 
 /// Everything in `folder`, in an order to remove it in, provided that difftest wrote it all.

@@ -27,7 +27,7 @@ use piece::check_follows;
 use stored::Stored;
 
 pub use compact::compact;
-pub use destination::{Destination, LITTER};
+pub use destination::{Destination, LITTER, lock};
 pub use inputs::Inputs;
 pub use metadata::{Decoding, Metadata};
 pub use piece::{Axes, HeadAxis, Piece};

@@ -84,7 +84,9 @@ OWN = {
     },
     "folded norm": {"norm's weight applied twice": Mistake(weight_twice, NORMS)},
     "folded scale": {
-        "scale applied twice": Mistake(argument(0, lambda q: q * q.shape[-1] ** -0.5), ATTENTIONS, cause="attention-scale")
+        "scale applied twice": Mistake(
+            argument(0, lambda q: q * q.shape[-1] ** -0.5), ATTENTIONS, cause="attention-scale"
+        )
     },
     "deferred reduction": {"missing-all-reduce": _missing},
 }

@@ -189,7 +189,9 @@ MUTATIONS = {
     "wrong epsilon": Mistake(wrong_epsilon, NORMS, cause="norm-epsilon"),
     "norm subtracts the mean": Mistake(argument(0, lambda x: x - x.mean(-1, keepdim=True)), NORMS),
     "norm weight skipped": Mistake(argument(1, torch.ones_like), NORMS, cause="unloaded-weights"),
-    "norm weight plus one": Mistake(argument(1, lambda weight: weight + 1), NORMS, cause="norm-offset"),
+    "norm weight plus one": Mistake(
+        argument(1, lambda weight: weight + 1), NORMS, cause="norm-offset"
+    ),
     "norm by mean magnitude": Mistake(absolute_norm, NORMS),
     "residual dropped": Mistake(argument(0, torch.zeros_like), RESIDUALS),
     "residual taken after the norm": Mistake(normed_residual, RESIDUALS),
@@ -205,7 +207,9 @@ MUTATIONS = {
     ),
     "one rank counted twice": Mistake(counted_twice, ALL_REDUCES, ranks="all", least_ranks=2),
     "stale buffer": Mistake(stale_buffer, LATER_BLOCKS + STALE, cause="stale-buffer"),
-    "another layer's weights": Mistake(other_weights, f"{LATER_BLOCKS}({PRODUCTS})", step="weight", cause="wrong-weight"),
+    "another layer's weights": Mistake(
+        other_weights, f"{LATER_BLOCKS}({PRODUCTS})", step="weight", cause="wrong-weight"
+    ),
     "square weight transposed": Mistake(transposed_weight, SQUARE, step="weight"),
     "int8 weights": Mistake(int8_weights, PRODUCTS, step="weight"),
     "clamping": Mistake(clamped, f"{PROJECTIONS}|{ALL_REDUCES}|{RESIDUALS}|{ACTIVATIONS}"),

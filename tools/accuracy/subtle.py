@@ -82,7 +82,9 @@ SUBTLE = {
     "bf16 accumulator, every 16 terms": Mistake(partial(bf16_accumulator, 16), PRODUCTS),
     "fp8 all-reduce": Mistake(fp8_all_reduce, ALL_REDUCES, ranks="all", least_ranks=2),
     "sigmoid GELU": Mistake(sigmoid_gelu, ACTIVATIONS, gated=True, family="t5"),
-    "rotary frequencies in bf16": Mistake(bf16_frequencies, ATTENTIONS, "rotate", family="llama", cause="rope-frequencies"),
+    "rotary frequencies in bf16": Mistake(
+        bf16_frequencies, ATTENTIONS, "rotate", family="llama", cause="rope-frequencies"
+    ),
     "truncation": Mistake(truncation, COMPUTED, step="round"),
     "truncation, single token": Mistake(truncation, COMPUTED, step="round", single_token=True),
 }

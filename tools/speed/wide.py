@@ -15,7 +15,9 @@ from .results import Measured, Results, Target, prompts
 SCRIPT = [sys.executable, str(Path(__file__).with_name("wide_script.py"))]
 TOKENS = 2048
 FAULT = "gate-up-swapped"
-BLOCK_OUTPUTS = re.compile(r"(model\.layers\.\d+|model\.embed_tokens|lm_head|\w+_(ids|mask))(@\d+)?")
+BLOCK_OUTPUTS = re.compile(
+    r"(model\.layers\.\d+|model\.embed_tokens|lm_head|\w+_(ids|mask))(@\d+)?"
+)
 
 
 def _keep_block_outputs(trace: Path, thinned: Path) -> Path:

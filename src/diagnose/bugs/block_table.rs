@@ -152,7 +152,9 @@ impl Bug for BlockTable {
             let changed = own.filter(move |&(t, &token)| token != Some(b * length + t));
             changed.map(move |(t, &token)| (b, t, token))
         }));
-        let example = changed.first().map(|(b, t, token)| {
+        // A slot that weighs little fits as well empty, so one that holds a token says more.
+        let filled = changed.iter().find(|(_, _, token)| token.is_some());
+        let example = filled.or(changed.first()).map(|(b, t, token)| {
             let held = token.map_or("zeros".to_owned(), |row| {
                 format!(
                     "those of position {} of batch row {}",

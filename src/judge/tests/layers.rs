@@ -101,9 +101,31 @@ fn only_the_files_with_their_weights_are_read() {
         ..Case::default()
     };
     assert!(format!("{:#}", run(&whole).unwrap_err()).contains("absent"));
-    let findings = run(&only("1", whole)).unwrap().findings;
+    let findings = run(&only("1", whole.clone())).unwrap().findings;
     assert_eq!(
         Vec::from_iter(findings.iter().map(brief)),
         ["model.layers.1.mlp.down_proj.input [0, 1] gate-up-swapped"]
     );
+
+    // Diagnosis looks further afield for what it cannot name.
+    for name in [
+        "model.layers.1.self_attn.q_proj",
+        "model.layers.1.input_layernorm",
+        "model.layers.1",
+    ] {
+        let trace = tempfile::tempdir().unwrap();
+        Dump::of(case("tiny-llama,blocks=3", 2, &[]))
+            .edit(name, &[0, 1], |x| x.mapv_inplace(|x| x + 0.1 * x.sin()))
+            .write(trace.path());
+        let trace = Some(trace.path().into());
+        let report = run(&only(
+            "1",
+            Case {
+                trace,
+                ..whole.clone()
+            },
+        ))
+        .unwrap();
+        assert_eq!(report.findings[0].checkpoint.as_deref(), Some(name));
+    }
 }

@@ -60,7 +60,7 @@ impl OtherForms {
         if !self.proved.contains(&role(graph, id)) && self.failures < MOST_FAILURES {
             // A real bug next to this one may hide the proof, which another block then gives.
             let is_alike = |&other: &NodeId| {
-                role(graph, other) == role(graph, id) && context.record(other).is_some()
+                role(graph, other) == role(graph, id) && context.is_comparable(other)
             };
             let alike = Vec::from_iter((id + 1..graph.head()).filter(is_alike));
             let others =
@@ -110,7 +110,7 @@ impl OtherForms {
 fn is_reduced_later(context: &ReplayContext, wrong: &Assessment) -> Result<bool> {
     let nodes = &context.graph.nodes;
     let is_whole =
-        |&id: &NodeId| nodes[id].placement == Placement::Whole && context.record(id).is_some();
+        |&id: &NodeId| nodes[id].placement == Placement::Whole && context.is_comparable(id);
     let is_off = |c: &Comparison| is_gross(&c.view.observed, &c.expected);
     let are_apart =
         wrong.comparisons.len() == context.ranks().max(2) && wrong.comparisons.iter().all(is_off);
@@ -177,7 +177,7 @@ fn follow(context: &ReplayContext, first: NodeId) -> Result<Sequel> {
     let mut trial = context.with(context.sharding.clone());
     let mut is_right = true;
     let (mut aside, mut shown) = (BTreeSet::new(), BTreeSet::new());
-    for id in (first..graph.nodes.len()).filter(|&id| context.record(id).is_some()) {
+    for id in (first..graph.nodes.len()).filter(|&id| context.is_comparable(id)) {
         let exact = Exact::of(&trial, id)?;
         if exact.is_gross() {
             // A whole tensor that follows from these values shows that the engine went on from them.

@@ -51,7 +51,7 @@ pub fn is_shown(
         return Ok(Shown::No);
     }
     // An engine that has lost the residual records the same, but then goes on from it.
-    let Some(next) = (add + 1..nodes.len()).find(|&id| usual.record(id).is_some()) else {
+    let Some(next) = (add + 1..nodes.len()).find(|&id| usual.is_comparable(id)) else {
         let is_alike = |id: NodeId| {
             nodes[id].op == Op::Add && usual.graph.section(id).kind == usual.graph.section(add).kind
         };

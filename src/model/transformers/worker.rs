@@ -80,6 +80,8 @@ impl Worker {
         command.env("NVIDIA_TF32_OVERRIDE", "0");
         // Its threads would spin while ours compute.
         command.env("OMP_WAIT_POLICY", "PASSIVE");
+        // Faulting in every large tensor in small pages takes as long as computing it.
+        command.env("THP_MEM_ALLOC_ENABLE", "1");
         command.envs((!opening.trust_remote_code).then_some(("HF_HUB_OFFLINE", "1")));
         let echo = env::var_os(LOG_VARIABLE).map_or(Echo::Off, |_| Echo::On);
         let helper = Helper::start(command, echo).map_err(|error| {

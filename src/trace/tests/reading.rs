@@ -189,7 +189,7 @@ fn metadata_is_merged_across_spellings() {
 fn bad_metadata_is_refused() {
     for (json, words) in [
         (r#"{"model": "b"}"#, "model is b"),
-        (r#"{"difftest_trace": 2, "decoding": "beam"}"#, "upgrade"),
+        (r#"{"difftest_trace": 3, "decoding": "beam"}"#, "upgrade"),
         (r#"{"decoding": "beam"}"#, "greedy"),
         (r#"{"world_size": 1}"#, "world_size is 1"),
         (r#"{"world_size": 99999999999}"#, "limit"),
