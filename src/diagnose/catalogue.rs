@@ -53,7 +53,7 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
         foreign_slot::seeds(clues)?,
         positions::seeds(clues),
         columns::seeds(clues)?,
-        unloaded::seeds(clues),
+        unloaded::seeds(clues)?,
         stale::seeds(clues)?,
         head_map::seeds(clues)?,
         borrowed::seeds(clues),

@@ -28,8 +28,8 @@ pub struct Tokens {
     words: String,
     /// They are all of the prompts, or all of the cached steps.
     is_phase: bool,
-    /// They leave out other requests' tokens of the same passes.
-    pub is_by_request: bool,
+    /// They are only some of the tokens of a pass.
+    pub splits_a_pass: bool,
 }
 
 impl Tokens {
@@ -81,11 +81,14 @@ impl Tokens {
                         true => format!("in {} {words}", numbered("batch row", &requests)),
                         false => words.clone(),
                     };
+                    let starts = passes.iter().map(|pass| pass.columns.start);
+                    let kinds = BTreeSet::from_iter(starts.clone().zip(&rows[own]));
+                    let splits_a_pass = kinds.len() > BTreeSet::from_iter(starts).len();
                     found.push(Arc::new(Self {
                         rows,
                         words: words.trim_end().to_owned(),
                         is_phase: !is_by_request && index < 3,
-                        is_by_request,
+                        splits_a_pass,
                     }));
                 }
             }

@@ -293,6 +293,10 @@ impl Diagnosis {
         }
         let context = redealt.as_ref().unwrap_or(context);
         let has = |fit: &Fit, cause: &str| fit.hypothesis.bug.cause() == cause;
+        // The stretch of an incomplete all-reduce is a free part too.
+        if fit::is_too_weak(clues) {
+            outcome.fits.retain(|fit| !has(fit, unreduced::CAUSE));
+        }
         if outcome.fits.is_empty() {
             self.fit(clues, &mut outcome)?;
         } else if outcome.fits.iter().all(|fit| has(fit, unreduced::CAUSE)) {
@@ -302,10 +306,10 @@ impl Diagnosis {
                 .retain(|lead| lead.hypothesis.bug.cause() == reduce::MISSING);
             let leads = std::mem::take(&mut outcome.leads);
             let mut fits = fit::fit(clues, leads, Vec::new(), self.effort)?.fits;
-            // Some requests of a pass are only a part of its buffer.
+            // Some tokens of a pass are only a part of its buffer.
             fits.retain(|fit| {
                 let tokens = fit.hypothesis.confinement.tokens.as_ref();
-                tokens.is_none_or(|tokens| !tokens.is_by_request)
+                tokens.is_none_or(|tokens| !tokens.splits_a_pass)
             });
             outcome.fits.extend(fits);
         }

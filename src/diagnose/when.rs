@@ -47,13 +47,18 @@ fn onset(clues: &Clues, compared: &BTreeSet<(usize, usize)>) -> String {
     let (passes, wrong) = (clues.own_passes(), &clues.wrong);
     let (first, index) = (clues.first_column(), clues.first_index());
     let starts = BTreeSet::from_iter(passes.iter().map(|pass| pass.columns.start));
-    let later = compared.iter().filter(|&&at| {
-        at.1 >= first && (!passes[at].is_cached || wrong.iter().any(|&at| passes[at].is_cached))
-    });
-    let later = later.count();
+    let has_wrong_step = wrong.iter().any(|&at| passes[at].is_cached);
+    let counted = (compared.iter()).filter(|&&at| has_wrong_step || !passes[at].is_cached);
+    let later = counted.clone().filter(|at| at.1 >= first).count();
+    // Padding puts the requests' tokens at different positions.
+    let step = clues.step();
+    let at_first = wrong.iter().filter(|at| at.1 == first);
+    let before =
+        |&(b, _): &(usize, usize)| step.sequence().places(b).take_while(|&t| t < first).count();
+    let before = at_first.map(before).min().unwrap_or(0);
     let is_earliest = compared.iter().all(|&(_, t)| t >= first);
     if 2 * wrong.len() < later {
-        let positions = count(compared.len(), "position");
+        let positions = count(counted.count(), "position");
         format!(
             "at {} of {positions}, first at position {first}",
             wrong.len()
@@ -63,12 +68,12 @@ fn onset(clues: &Clues, compared: &BTreeSet<(usize, usize)>) -> String {
     } else if starts.contains(&first) {
         let chunk = ordinal(starts.range(..=first).count());
         format!("from position {first}, where the {chunk} chunk begins")
-    } else if index == first {
+    } else if before == first {
         format!("from position {first}")
     } else {
         format!(
             "from position {first}, after {} of its request",
-            count(index, "token")
+            count(before, "token")
         )
     }
 }

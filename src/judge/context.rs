@@ -251,6 +251,13 @@ impl<'a> ReplayContext<'a> {
                 }))
     }
 
+    /// Whether a node can be replayed. A reproducer and `--layers` have only some of the weights.
+    pub fn has_weights(&self, id: NodeId) -> bool {
+        let nodes = self.stretch(id).nodes.into_iter();
+        let mut weights = nodes.filter_map(|id| self.graph.nodes[id].op.weight());
+        weights.all(|weight| self.weights.shape(weight).is_ok())
+    }
+
     pub fn stretch(&self, checkpoint: NodeId) -> Stretch {
         let (mut nodes, mut starts) = (BTreeSet::from([checkpoint]), BTreeSet::new());
         let mut pending = vec![checkpoint];

@@ -112,6 +112,9 @@ impl<'a> Subject<'a> {
                 .push(context.graph.section(add).kind.to_owned());
             let recording = self.recording(context.graph, &other.form)?;
             let apart = self.context(&recording, context.sharding.clone(), context.formats());
+            if !recording.records().all(|(id, _)| apart.has_weights(id)) {
+                continue;
+            }
             match residual_apart::is_shown(context, &apart, add, wrong.id)? {
                 Shown::No => continue,
                 Shown::Yes => {}

@@ -23,14 +23,28 @@ pub fn by_kind(findings: &[Finding]) -> [Vec<Repeat<'_>>; 2] {
     [tensors, processes]
 }
 
-/// Groups findings of one operation, cause and set of ranks, in order of first occurrence.
+/// Groups findings of one operation, mistake and set of ranks, in order of first occurrence.
 pub fn group(findings: &[Finding]) -> Vec<Repeat<'_>> {
     let mut groups = Vec::<Repeat>::new();
     let mut places = HashMap::new();
     for finding in findings {
         let (pattern, block) = finding.checkpoint.as_deref().map(without_block).unzip();
         let who = (&finding.ranks, &finding.blamed_ranks);
-        let key = (pattern.clone(), &finding.cause, &finding.candidates, who);
+        let words = (finding.explanation.iter()).flat_map(|own| own.mistake.split(' '));
+        let is_name = |word: &str| word.contains('.') && word.starts_with(char::is_alphabetic);
+        let masked = |word| {
+            if is_name(word) {
+                without_block(word).0
+            } else {
+                word.to_owned()
+            }
+        };
+        let what = (
+            &finding.cause,
+            &finding.candidates,
+            Vec::from_iter(words.map(masked)),
+        );
+        let key = (pattern.clone(), what, who);
         let place = *places.entry(key).or_insert(groups.len());
         if place == groups.len() {
             groups.push(Repeat {

@@ -26,6 +26,7 @@ type Places = HashMap<[u8; 32], [u32; 2]>;
 /// Gives the bytes of its safetensors files before and after.
 pub fn compact(folder: &Path) -> Result<[u64; 2]> {
     let trace = Trace::open(folder)?;
+    ensure!(!trace.is_empty(), "it holds no trace");
     ensure!(!trace.is_torn(), "one of its files is torn");
     let (mut places, mut sizes) = (Places::new(), [0; 2]);
     let mut pools = trace.pools;

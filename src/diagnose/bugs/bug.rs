@@ -62,6 +62,11 @@ pub trait Bug: Send + Sync {
         false
     }
 
+    /// Whether it is this bug only where every rank has it.
+    fn is_on_all_ranks(&self) -> bool {
+        false
+    }
+
     /// The operation with the bug at just these of its `B·T` tokens, where that is other than taking
     /// their rows of [`Self::run`]: a key that is rotated wrongly stays so for later queries.
     fn run_at(&self, _step: &Step, _calls: &[Call], _rows: &[bool]) -> Option<Result<Vec<Value>>> {

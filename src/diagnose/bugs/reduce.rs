@@ -153,6 +153,11 @@ impl Bug for Unsharded {
         Sum::Doubled.suits(graph, sites)
     }
 
+    /// On some ranks it is no different from a sum that counts the others' terms again.
+    fn is_on_all_ranks(&self) -> bool {
+        true
+    }
+
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
         let whole = |(terms, call): (Value, &Call)| {
             let terms = Vec::from_iter((0..step.ranks()).map(|rank| &**terms.rank(rank)));

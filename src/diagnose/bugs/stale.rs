@@ -42,17 +42,11 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
         let sources = [Other::Previous, Other::Next, Other::FirstStep];
         seeds.extend(sources.map(|other| of(Source::Pass { site, other }, How::Held, WHOLE)));
     }
-    // A reproducer has only the weights that its finding rests on.
-    let can_replay = |id: NodeId| {
-        let weights = context.stretch(id).nodes.into_iter();
-        let mut weights = weights.filter_map(|id| context.graph.nodes[id].op.weight());
-        context.is_known(id) || weights.all(|weight| context.weights.shape(weight).is_ok())
-    };
     let is_at_hand = |how: How| {
         let mut sources = clues
             .steps()
             .filter_map(|step| of(Source::LastSum, how, WHOLE).extra_input(step.graph, step.id));
-        sources.all(can_replay)
+        sources.all(|id| context.is_known(id) || context.has_weights(id))
     };
     for how in [How::Held, How::Added]
         .into_iter()

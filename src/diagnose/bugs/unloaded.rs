@@ -9,7 +9,8 @@ use ndarray::s;
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::free;
-use crate::judge::wrong_lines;
+use crate::judge::{Comparator, UNEXPLAINED, wrong_lines};
+use crate::outcome::Status;
 use crate::reference::{Matrix, Op};
 use crate::replay::{Call, Step, Value};
 
@@ -17,7 +18,7 @@ pub const CAUSE: &str = "unloaded-weights";
 pub const MISSING_BIAS: &str = "missing-bias";
 const ADVICE: &str = "Check that the loader fills every parameter: look for a name that it skips, and at the offsets and sizes of the shards that it copies.";
 
-pub fn seeds(clues: &Clues) -> Bugs {
+pub fn seeds(clues: &Clues) -> Result<Bugs> {
     let sides = [Side::Rows, Side::Columns];
     let sizes = clues
         .steps()
@@ -42,7 +43,64 @@ pub fn seeds(clues: &Clues) -> Bugs {
         let (side, run) = (Side::Rows, first..last + 1);
         seeds.push(Unloaded { side, size, run });
     }
-    [boxed([MissingBias]), boxed([NoGain]), boxed(seeds)].concat()
+    let unrecorded = clues.steps().filter(|step| step.id != clues.assessment.id);
+    let heads = unrecorded.filter_map(|step| match &step.node().op {
+        Op::Attend(attention) => Some(attention.heads),
+        _ => None,
+    });
+    let heads = (0..heads.max().unwrap_or(0)).map(EmptyHead);
+    let gains = boxed((!may_be_folded(clues)?).then_some(NoGain));
+    Ok([boxed([MissingBias]), gains, boxed(seeds), boxed(heads)].concat())
+}
+
+/// Whether the checkpoint is a norm that the engine did not go on from as it is. A norm whose weight
+/// is folded into the next layer has no gain either, and a bug in that layer hides the proof.
+fn may_be_folded(clues: &Clues) -> Result<bool> {
+    let (context, id) = (clues.context, clues.assessment.id);
+    let next = (id + 1..context.graph.nodes.len()).find(|&next| context.is_comparable(next));
+    let is_norm = matches!(clues.step().node().op, Op::RmsNorm { .. });
+    let Some(next) = next.filter(|&next| is_norm && context.has_weights(next)) else {
+        return Ok(false);
+    };
+    Ok(Comparator::new(context, None)
+        .assess(context, next)?
+        .status()
+        == Some(Status::Wrong))
+}
+
+fn zeroed(value: &Value, columns: Range<usize>) -> Value {
+    value.map(|x| {
+        let mut x = Matrix::clone(x);
+        x.slice_mut(s![.., columns.clone()]).fill(0.0);
+        x
+    })
+}
+
+/// A head gives zeros. It has no name: unless its output is recorded, zeros in its weights do the same.
+struct EmptyHead(usize);
+
+impl Bug for EmptyHead {
+    fn cause(&self) -> &'static str {
+        UNEXPLAINED
+    }
+
+    fn form(&self) -> &'static str {
+        "empty head"
+    }
+
+    fn applies(&self, step: &Step) -> bool {
+        matches!(&step.node().op, Op::Attend(attention) if self.0 < attention.heads)
+    }
+
+    fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
+        let columns = self.0 * step.head_width()..(self.0 + 1) * step.head_width();
+        let emptied = |value| zeroed(value, columns.clone());
+        Ok(step.run(calls)?.iter().map(emptied).collect())
+    }
+
+    fn describe(&self, step: &Step) -> Description {
+        Description::of_engine(step, format!("gets zeros from head {}", self.0), ADVICE)
+    }
 }
 
 struct MissingBias;
@@ -163,13 +221,7 @@ impl Bug for Unloaded {
 
     /// Zeros in the product or in its input do the same as in the weight, which is then not copied.
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        let zeroed = |value: &Value| {
-            value.map(|x| {
-                let mut x = Matrix::clone(x);
-                x.slice_mut(s![.., self.run.clone()]).fill(0.0);
-                x
-            })
-        };
+        let zeroed = |value: &Value| zeroed(value, self.run.clone());
         if self.side == Side::Rows {
             return step.add_bias(
                 calls,

@@ -30,6 +30,9 @@ const RIVAL: f64 = 0.6;
 const WEAK: f64 = 3.0;
 const FEW_TOKENS: usize = 3;
 const SHORT_STRETCH: usize = 3;
+/// Over several sublayers, one of hundreds of fits removes so slight an error by chance.
+const SLIGHT: f64 = 1.5;
+const SUBLAYER: usize = 12;
 /// Fits begun for each form of a cause.
 const STARTS: usize = 3;
 /// Levels at which the ranks and steps are moved too.
@@ -68,8 +71,7 @@ pub fn fit(
         budget: budget / 2.0,
         outcome: Outcome::default(),
     };
-    let is_weak = (clues.assessment.error_over_noise()).is_some_and(|ratio| ratio < WEAK);
-    if is_weak && clues.wrong.len() < FEW_TOKENS && clues.steps().count() > SHORT_STRETCH {
+    if is_too_weak(clues) {
         return Ok(fitter.outcome);
     }
     leads.extend(fitter.replay(seeds)?);
@@ -106,6 +108,14 @@ pub fn fit(
     }
     fitter.outcome.fits = closest(clues, proved);
     Ok(fitter.outcome)
+}
+
+/// Whether a free part that fits would prove nothing.
+pub fn is_too_weak(clues: &Clues) -> bool {
+    let is_below = |limit| (clues.assessment.error_over_noise()).is_some_and(|ratio| ratio < limit);
+    let steps = clues.steps().count();
+    (is_below(WEAK) && clues.wrong.len() < FEW_TOKENS && steps > SHORT_STRETCH)
+        || (is_below(SLIGHT) && steps > SUBLAYER)
 }
 
 /// One fit of each cause that ties with the best. Where a mistake that has no name does too,
@@ -186,7 +196,8 @@ impl Fitter<'_> {
                     tokens,
                     ranks: own.ranks.clone(),
                 });
-            let all = others.chain(own.with_other_ranks(step.ranks()));
+            let by_rank = own.with_other_ranks(step.ranks()).into_iter();
+            let all = others.chain(by_rank.filter(|_| !bug.is_on_all_ranks()));
             found.extend(all.map(|confinement| hypothesis.confined(confinement)));
         }
         found

@@ -47,6 +47,7 @@ pub fn require_effects(settings: &Settings, ranks: &[Effects]) -> Result<()> {
             continue;
         }
         let why = match fault.bug {
+            _ if settings.layers.is_some() => "it may lie outside --layers, or rounding hid it",
             Bug::RopePosition(Rope::Bf16)
             | Bug::PositionBiasOffset(_)
             | Bug::AttentionMask(Mask::Window(_))

@@ -22,8 +22,10 @@ pub fn doubts(context: &ReplayContext, batch: &Batch, account: &Account) -> Vec<
         let missed = Vec::from_iter(account.missed[index].iter().copied());
         let has_run =
             !account.fed[index].is_empty() || (unfed > 0 && index + 1 == graph.stacks.len());
+        let is_chosen = (0..graph.nodes.len())
+            .any(|id| graph.section(id).stack == index && context.recording.is_chosen(id));
         match spanned.filter_map(|id| graph.section(id).block).max() {
-            None if has_run => doubts.push(format!("No checkpoint vouches for any block of {whose}, which ran: record each block's output. `difftest inspect` shows which names match.")),
+            None if has_run && is_chosen => doubts.push(format!("No checkpoint vouches for any block of {whose}, which ran: record each block's output. `difftest inspect` shows which names match.")),
             Some(_) if !missed.is_empty() => doubts.push(format!(
                 "No checkpoint vouches for all blocks of {whose} at {}: record every step alike, or leave those tokens out of the trace.",
                 numbered("position", &missed)

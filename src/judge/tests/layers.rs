@@ -34,6 +34,12 @@ fn the_engine_runs_only_those_and_its_trace_says_so() {
 }
 
 #[test]
+fn a_stack_that_has_none_of_them_is_not_missed() {
+    let case = case("tiny,encoder_blocks=4,decoder_blocks=2", 2, &[]);
+    assert_consistent(&run(&only("3", case)).unwrap());
+}
+
+#[test]
 fn a_bug_is_found_in_those_blocks_and_in_no_other() {
     let mut dump = Dump::of(case(
         "tiny-llama,blocks=4",
@@ -106,6 +112,20 @@ fn only_the_files_with_their_weights_are_read() {
         Vec::from_iter(findings.iter().map(brief)),
         ["model.layers.1.mlp.down_proj.input [0, 1] gate-up-swapped"]
     );
+
+    // With a wrong first checkpoint, the block's input might have been read in another way.
+    let trace = tempfile::tempdir().unwrap();
+    Dump::of(only("1", case("tiny-llama,blocks=3", 2, &["norm-offset"]))).write(trace.path());
+    let trace = Some(trace.path().into());
+    let report = run(&only(
+        "1",
+        Case {
+            trace,
+            ..whole.clone()
+        },
+    ))
+    .unwrap();
+    assert_eq!(report.findings[0].cause, "norm-offset");
 
     // Diagnosis looks further afield for what it cannot name.
     for name in [

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -36,6 +37,8 @@ def read(path: Path) -> Dump:
             "it is damaged, or asks to run code or to build objects other than tensors. Nothing "
             "was run. Save plain tensors, or dicts of them"
         ) from error
+    except CaptureError:
+        raise
     # These loaders raise all manner of exceptions for a damaged file.
     except Exception as error:
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
@@ -50,7 +53,11 @@ def read(path: Path) -> Dump:
 
 def _load(path: Path) -> object:
     if path.suffix == ".safetensors":
-        return load_file(path)
+        tensors = load_file(path)
+        with safe_open(path, "pt") as file:
+            if "tables" in (file.metadata() or {}):
+                raise CaptureError("it is part of a compacted trace: give its folder to --trace")
+        return tensors
     if path.suffix == ".npy":
         return from_numpy(np.load(path, allow_pickle=False))
     if path.suffix == ".npz":

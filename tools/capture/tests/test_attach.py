@@ -48,7 +48,8 @@ def test_a_forward_pass_is_cut_to_the_limit(script, read, tmp_path):
     result = script("forward", "--capture-tokens=6", "--save-trace", tmp_path / "trace")
     assert result["verdict"] == "consistent", result["doubts"]
     assert any("limit of 6 tokens" in note for note in result["notes"])
-    assert {value.shape[:2] for value in read(tmp_path / "trace").values()} == {(1, 6)}
+    tensors = read(tmp_path / "trace").items()
+    assert {value.shape[:2] for name, value in tensors if "pool#" not in name} == {(1, 6)}
 
 
 @pytest.mark.parametrize(("way", "ranks"), [("sharded", 2), ("copies", 1)])

@@ -12,6 +12,7 @@ import pytest
 import torch
 from difftest_capture import CaptureError, _name_map, capture
 from difftest_capture.__main__ import main
+from safetensors.torch import save_file
 
 MAP = """\
 # An engine with its own names
@@ -83,6 +84,11 @@ def test_a_map_renames_splits_and_transposes(t5, batch, convert, judge, read, tm
     assert len(converted) == 2 + 11 * 11
     assert all(torch.equal(value, truth[name]) for name, value in converted.items())
     assert judge(tmp_path / "trace", "--model", t5.name_or_path)["verdict"] == "consistent"
+
+
+def test_a_compacted_trace_is_refused(convert, tmp_path):
+    save_file({"a": torch.zeros(1, 1, 2)}, tmp_path / "dumps" / "x.safetensors", {"tables": "{}"})
+    assert "compacted trace" in convert(code=2)
 
 
 def test_each_kind_of_file(convert, read, tmp_path):

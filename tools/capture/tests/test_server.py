@@ -104,11 +104,13 @@ def test_a_wrong_logprob_diverges(server, judge, wrong):
     assert judge(server.trace)["verdict"] == "diverged"
 
 
-def test_a_quantised_cache_is_inconclusive(server, judge):
+def test_a_quantised_cache_is_declared(server, judge):
     server.kind = "sglang"
     server.edits = {"/get_server_info": lambda answer: answer | {"kv_cache_dtype": "fp8_e4m3"}}
     assert main(server.words) == 0
-    assert "fp8_e4m3" in judge(server.trace)["doubts"][0]
+    # This server only says so, and replay finds that its cache is left as it is.
+    result = judge(server.trace)
+    assert (result["verdict"], result["quantisation"]["kv_cache"]) == ("consistent", None)
 
 
 def test_tokens_count_only_up_to_one_that_the_server_left_out(server):

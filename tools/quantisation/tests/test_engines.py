@@ -79,7 +79,7 @@ def test_a_reproducer_has_the_scheme(difftest, traces, tmp_path):
 def test_what_nothing_declares_is_no_bug(difftest, traces):
     trace = traces / "dense-2-healthy"
     report = difftest.judge(trace, "--activations=none", reference="auto")
-    inconclusive(report, "--activations fp8-group")
+    inconclusive(report, "leave out --activations")
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "W8A8", "W4A16_ASYM", "NVFP4A16"])
