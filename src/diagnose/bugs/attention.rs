@@ -7,6 +7,7 @@ use super::bug::{Bug, Bugs, Description, all_or_one, boxed, in_words, who};
 use crate::judge::ReplayContext;
 use crate::model::architecture::Attention;
 use crate::reference::{Matrix, Op};
+use crate::replay::backend::AttentionPlan;
 use crate::replay::{Call, Step, Value, put_columns, take_columns};
 use crate::support::words::numbered;
 
@@ -38,6 +39,11 @@ pub(super) fn attention<'a>(step: &Step<'a>) -> Result<&'a Attention> {
         Op::Attend(attention) => Ok(attention),
         _ => bail!("{} is not attention", step.node().name()),
     }
+}
+
+/// The plan of an attention with no bug in it.
+pub(super) fn right_plan(step: &Step) -> Result<AttentionPlan> {
+    step.plan(attention(step)?, step.visible_keys())
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ndarray::Array2;
 
-use super::attention::attention;
+use super::attention::{attention, right_plan};
 use crate::diagnose::passes::Passes;
 use crate::replay::backend::{Lookup, Slot};
 use crate::replay::{Call, Step, Value};
@@ -39,10 +39,7 @@ pub fn is_self_attention(step: &Step) -> bool {
 
 impl Keys {
     pub fn new(step: &Step, passes: &Arc<Passes>) -> Result<Self> {
-        let (sequence, plan) = (
-            step.sequence(),
-            step.plan(attention(step)?, step.visible_keys())?,
-        );
+        let (sequence, plan) = (step.sequence(), right_plan(step)?);
         let (rows, length) = sequence.ids.dim();
         Ok(Self {
             places: (0..rows).map(|b| sequence.places(b).collect()).collect(),
@@ -120,7 +117,7 @@ pub fn attend(
     meets: impl Fn(&Query) -> Vec<Slot> + Send + Sync + 'static,
 ) -> Result<Vec<Value>> {
     let keys = Keys::new(step, passes)?;
-    let mut plan = step.plan(attention(step)?, step.visible_keys())?;
+    let mut plan = right_plan(step)?;
     plan.lookup = Some(Lookup(Arc::new(move |b, column| {
         let query = keys.query(b, column)?;
         Some(meets(&query)).filter(|slots| *slots != query.slots(query.right.clone()))

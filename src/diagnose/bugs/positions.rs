@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::attention::attention;
+use super::attention::{attention, right_plan};
 use super::bug::{Bug, Bugs, Description, boxed};
 use super::rotary::{CAUSE, COUNT, turned_at};
 use crate::diagnose::clues::Clues;
@@ -53,7 +53,7 @@ struct Positions {
 
 impl Positions {
     fn plan(&self, step: &Step) -> Result<AttentionPlan> {
-        let mut plan = step.plan(attention(step)?, step.visible_keys())?;
+        let mut plan = right_plan(step)?;
         let (right, passes) = (step.positions(), &self.passes.0[step.node().sequence]);
         let positions = plan
             .rotation

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use ndarray::{Array1, Array2, s};
 
-use super::attention::attention;
+use super::attention::right_plan;
 use super::lookup::{Keys, Query, is_self_attention};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::is_fitted;
@@ -69,7 +69,7 @@ pub fn heads(
     if queries.map(|query| tokens(&query).len()).sum::<usize>() * columns(clues) > MOST_VALUES {
         return Ok(heads);
     }
-    let plan = step.plan(attention(&step)?, step.visible_keys())?;
+    let plan = right_plan(&step)?;
     let resolve = |&input: &NodeId| Ok(Replay::exact().resolve(clues.context, input)?.remove(0));
     let inputs: Vec<Value> = (step.node().inputs.iter().map(resolve)).collect::<Result<_>>()?;
     let d = step.head_width();

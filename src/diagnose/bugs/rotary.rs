@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ndarray::{Axis, s};
 
-use super::attention::attention;
+use super::attention::{attention, right_plan};
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::judge::{Assessment, ReplayContext};
 use crate::reference::Matrix;
@@ -85,7 +85,7 @@ fn regrouped(step: &Step, x: &Matrix, undoes: bool) -> Matrix {
 
 impl Rope {
     fn plan(self, step: &Step) -> Result<AttentionPlan> {
-        let mut plan = step.plan(attention(step)?, step.visible_keys())?;
+        let mut plan = right_plan(step)?;
         if let Some(rotation) = &mut plan.rotation {
             rotation.positions = self.positions(step);
         }
@@ -225,7 +225,7 @@ fn turned_by(
     rows: [&[bool]; 2],
     turn: impl Fn([&Matrix; 2]) -> Option<[Matrix; 2]>,
 ) -> Result<Vec<Value>> {
-    let mut back = step.plan(attention(step)?, step.visible_keys())?;
+    let mut back = right_plan(step)?;
     if let Some(rotation) = &mut back.rotation {
         rotation.positions *= -1.0;
         rotation.magnitude = rotation.magnitude.recip();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ndarray::{Array1, Axis};
 
-use super::attention::attention;
+use super::attention::{attention, right_plan};
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::{Target, free};
@@ -39,7 +39,7 @@ impl Bug for Scale {
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        let mut plan = step.plan(attention(step)?, step.visible_keys())?;
+        let mut plan = right_plan(step)?;
         plan.scale = (f64::from(plan.scale) * self.0) as f32;
         Ok(step.attend(calls, &plan))
     }
