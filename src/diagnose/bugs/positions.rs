@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::attention::{attention, right_plan};
+use super::attention::right_plan;
 use super::bug::{Bug, Bugs, Description, boxed};
-use super::rotary::{CAUSE, COUNT, turned_at};
+use super::rotary::{CAUSE, COUNT, is_rotary, offset_in_words, turned_at};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::free;
 use crate::diagnose::passes::Passes;
 use crate::replay::backend::AttentionPlan;
 use crate::replay::{Call, Step, Value};
-use crate::support::words::count;
 
 pub fn seeds(clues: &Clues) -> Bugs {
     let first = clues.first_column();
@@ -90,7 +89,7 @@ impl Bug for Positions {
     }
 
     fn applies(&self, step: &Step) -> bool {
-        attention(step).is_ok_and(|attention| attention.rope.is_some())
+        is_rotary(step)
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
@@ -137,11 +136,9 @@ impl Bug for Positions {
             _ => "its queries and keys",
         };
         let how = match self.slip {
-            Slip::Offset { first, by } => format!(
-                "as if they stood {} {}, from position {first} on",
-                count(by.unsigned_abs(), "position"),
-                if by > 0 { "later" } else { "earlier" }
-            ),
+            Slip::Offset { first, by } => {
+                format!("{}, from position {first} on", offset_in_words(by))
+            }
             Slip::EachPass => "as if each pass began at position 0".to_owned(),
             Slip::Frozen(last) => format!("as if no position were above {last}"),
         };

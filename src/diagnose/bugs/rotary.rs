@@ -16,7 +16,7 @@ pub const CAUSE: &str = "rope-position";
 pub const COUNT: &str =
     "A token's position is the number of unmasked tokens before it, the cache's included.";
 /// The offsets that are tried, forward and back.
-const OFFSETS: [u32; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
+const OFFSETS: [isize; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
 
 pub fn all(context: &ReplayContext, assessment: &Assessment) -> Bugs {
     // Where cached steps begin: after the first pass, or after a prompt that came in several.
@@ -26,9 +26,7 @@ pub fn all(context: &ReplayContext, assessment: &Assessment) -> Bugs {
     let mut firsts: Vec<usize> = prompt.into_iter().chain(first_pass).collect();
     firsts.dedup();
 
-    let offsets = OFFSETS
-        .into_iter()
-        .flat_map(|by| [1.0, -1.0].map(|sign| sign * f64::from(by)));
+    let offsets = OFFSETS.into_iter().flat_map(|by| [by, -by]);
     let slips = [
         Slip::AtZero,
         Slip::FromZero,
@@ -62,12 +60,25 @@ enum Rope {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Slip {
-    Offset(f64),
+    Offset(isize),
     AtZero,
     FromZero,
     PaddingCounted,
     /// A row that ends in padding goes on from that padding's position, 0.
     FromPadding,
+}
+
+pub fn is_rotary(step: &Step) -> bool {
+    attention(step).is_ok_and(|attention| attention.rope.is_some())
+}
+
+/// Such as "as if they stood 2 positions later".
+pub fn offset_in_words(by: isize) -> String {
+    format!(
+        "as if they stood {} {}",
+        count(by.unsigned_abs(), "position"),
+        if by > 0 { "later" } else { "earlier" }
+    )
 }
 
 /// Each head's even channels in its first half, and the odd ones in the second; or that undone.
@@ -110,7 +121,7 @@ impl Rope {
                 let mut steps = positions.slice_mut(s![.., first..]);
                 for ((b, i), position) in steps.indexed_iter_mut() {
                     *position = match slip {
-                        Slip::Offset(by) => *position + by,
+                        Slip::Offset(by) => *position + by as f64,
                         Slip::AtZero => 0.0,
                         Slip::FromZero => i as f64,
                         Slip::PaddingCounted => (first + i) as f64,
@@ -130,8 +141,7 @@ impl Bug for Rope {
     }
 
     fn applies(&self, step: &Step) -> bool {
-        attention(step).is_ok_and(|attention| attention.rope.is_some())
-            && (*self == Self::Interleaved || self.positions(step) != step.positions())
+        is_rotary(step) && (*self == Self::Interleaved || self.positions(step) != step.positions())
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
@@ -182,11 +192,7 @@ impl Bug for Rope {
             ),
             Self::Steps { first, slip } => {
                 let how = match slip {
-                    Slip::Offset(by) => format!(
-                        "are rotated as if they stood {} {}",
-                        count(by.abs() as usize, "position"),
-                        if by > 0.0 { "later" } else { "earlier" }
-                    ),
+                    Slip::Offset(by) => format!("are rotated {}", offset_in_words(by)),
                     Slip::AtZero => "are all rotated as if they stood at position 0".to_owned(),
                     Slip::FromZero | Slip::FromPadding => "count their rotary positions from 0 again".to_owned(),
                     Slip::PaddingCounted => "count the padding into their rotary positions".to_owned(),
@@ -202,7 +208,7 @@ impl Bug for Rope {
             Self::Steps {
                 slip: Slip::Offset(by),
                 ..
-            } => by.abs().log2().ceil() as usize,
+            } => (by.unsigned_abs() as f64).log2().ceil() as usize,
             _ => 0,
         }
     }
