@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use anyhow::Result;
 use ndarray::Array2;
 
 use super::costs;
 use super::passes::{Pass, Passes};
 use super::patterns::Region;
 use crate::judge::{Assessment, ReplayContext, wrong_lines};
-use crate::reference::Op;
-use crate::replay::{Recorded, Step};
+use crate::reference::{NodeId, Op};
+use crate::replay::{Recorded, Replay, Step, Value};
 
 /// Fewer wrong tokens than this prove nothing alone.
 const LEAST_IN_PASS: usize = 4;
@@ -60,6 +61,12 @@ impl<'c> Clues<'c> {
 
     pub fn steps(&self) -> impl Iterator<Item = Step<'c>> + '_ {
         (self.assessment.stretch.nodes.iter()).map(|&id| self.context.step(id))
+    }
+
+    /// The engine's values of these nodes, replayed exactly where the trace lacks them.
+    pub fn values(&self, ids: &[NodeId]) -> Result<Vec<Value>> {
+        let resolve = |&id: &NodeId| Ok(Replay::exact().resolve(self.context, id)?.remove(0));
+        ids.iter().map(resolve).collect()
     }
 
     pub fn is_at_attention(&self) -> bool {

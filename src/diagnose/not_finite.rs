@@ -10,7 +10,6 @@ use super::clues::Clues;
 use super::overflow::{self, F16_MAX};
 use crate::outcome::Explanation;
 use crate::reference::Op;
-use crate::replay::{Replay, Value};
 
 /// A score this near a limit may have been rounded to either side of it.
 const MARGIN: f32 = 0.02;
@@ -138,11 +137,7 @@ fn heads(clues: &Clues) -> Result<Option<Vec<Head>>> {
         step.plan(attention, step.visible_keys())?,
         step.head_width(),
     );
-    let resolve = |&input| Ok(Replay::exact().resolve(clues.context, input)?.remove(0));
-    let inputs: Vec<Value> = step.node().inputs[..2]
-        .iter()
-        .map(resolve)
-        .collect::<Result<_>>()?;
+    let inputs = clues.values(&step.node().inputs[..2])?;
     let (queries, keys) = (step.sequence().ids.ncols(), plan.visible.ncols());
     let mut found = Vec::new();
     for comparison in clues.assessment.wrong() {

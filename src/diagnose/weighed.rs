@@ -10,7 +10,7 @@ use super::clues::Clues;
 use super::hypothesis::Hypothesis;
 use crate::outcome::KeyWeights;
 use crate::reference::{Matrix, Op};
-use crate::replay::{Call, OpOverride, Recorded, Replay, Step, Value};
+use crate::replay::{Call, OpOverride, Recorded, Step, Value};
 use crate::support::words::{percent, spans};
 
 const MOST_QUERIES: usize = 24;
@@ -101,14 +101,7 @@ pub fn weighed(
     let Some((worst, &(b, _))) = worst.zip(clues.wrong.first()) else {
         return Ok(None);
     };
-    let resolve = |&input| Ok(Replay::exact().resolve(context, input)?.remove(0));
-    let call = Call::exact(
-        step.node()
-            .inputs
-            .iter()
-            .map(resolve)
-            .collect::<Result<_>>()?,
-    );
+    let call = Call::exact(clues.values(&step.node().inputs)?);
     let length = step.visible_keys().ncols();
     let row = Row {
         step,

@@ -9,8 +9,6 @@ use super::attention::right_plan;
 use super::lookup::{Keys, Query, is_self_attention};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::is_fitted;
-use crate::reference::NodeId;
-use crate::replay::{Replay, Value};
 
 /// Queries times keys times columns.
 const MOST_VALUES: usize = 1 << 24;
@@ -70,8 +68,7 @@ pub fn heads(
         return Ok(heads);
     }
     let plan = right_plan(&step)?;
-    let resolve = |&input: &NodeId| Ok(Replay::exact().resolve(clues.context, input)?.remove(0));
-    let inputs: Vec<Value> = (step.node().inputs.iter().map(resolve)).collect::<Result<_>>()?;
+    let inputs = clues.values(&step.node().inputs)?;
     let d = step.head_width();
     let group = inputs[0].rank(0).ncols() / inputs[1].rank(0).ncols();
     for comparison in clues.assessment.wrong() {
