@@ -43,7 +43,7 @@ pub fn suspects(context: &ReplayContext, assessment: &Assessment) -> Result<Susp
         if id == choice || graph.routed_by(id).is_some() {
             let z = comparison.z(&view.observed);
             let off = z.indexed_iter();
-            for (at, _) in off.filter(|(_, z)| f64::from(z.abs()) > comparison.limits.peak) {
+            for (at, _) in off.filter(|&(_, &z)| comparison.is_past_peak(z)) {
                 found.insert(chosen(at.0)[at.1] as usize);
                 found.extend((id == choice).then(|| comparison.expected[at] as usize));
             }

@@ -150,10 +150,7 @@ fn heads(clues: &Clues) -> Result<Option<Vec<Head>>> {
             for first in (0..view.columns.len() / d).map(|slot| slot * d) {
                 let (head, z) = (view.columns[first] / d, z.slice(s![i, first..first + d]));
                 let is_finite = z.iter().all(|z| z.is_finite());
-                if is_finite
-                    && z.iter()
-                        .any(|z| f64::from(z.abs()) > comparison.limits.peak)
-                {
+                if is_finite && z.iter().any(|&z| comparison.is_past_peak(z)) {
                     return Ok(None);
                 }
                 let shared = head / (q.ncols() / k.ncols()) * d;

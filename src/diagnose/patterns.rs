@@ -221,7 +221,7 @@ pub fn stretch_of_buffer(
     let (view, z) = (&comparison.view, comparison.z(&comparison.view.observed));
     let wrong = || {
         z.indexed_iter()
-            .filter(|(_, z)| f64::from(z.abs()) > comparison.limits.peak)
+            .filter(|&(_, &z)| comparison.is_past_peak(z))
             .map(|((i, j), _)| (view.rows[i], j))
     };
     let first_position = wrong().map(|(row, _)| row % shape.1).min()?;

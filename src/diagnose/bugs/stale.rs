@@ -71,7 +71,7 @@ fn runs(clues: &Clues) -> Vec<Range<usize>> {
     for comparison in clues.assessment.wrong() {
         let (view, z) = (&comparison.view, comparison.z(&comparison.view.observed));
         width = view.columns.len();
-        let is_wrong = |&(_, z): &(_, &f32)| f64::from(z.abs()) > comparison.limits.peak;
+        let is_wrong = |&(_, z): &(_, &f32)| comparison.is_past_peak(*z);
         for ((i, j), _) in z.indexed_iter().filter(is_wrong) {
             let (row, rows) = place(&clues.passes, &step, view.rows[i]);
             let span = spans.entry(rows).or_insert([usize::MAX, 0]);

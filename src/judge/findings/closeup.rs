@@ -96,7 +96,7 @@ fn sample(
         column: view.columns[at.1],
         expected: comparison.expected[at],
         observed: view.observed[at],
-        is_wrong: f64::from(z.abs()) > comparison.limits.peak,
+        is_wrong: comparison.is_past_peak(z),
     }
 }
 

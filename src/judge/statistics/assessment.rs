@@ -83,10 +83,15 @@ impl Comparison {
         let z = self.z(&self.view.observed);
         let is_off = |row: ndarray::ArrayView1<f32>| {
             let rms = f64::from(row.dot(&row) / row.len() as f32).sqrt();
-            rms > 2.0 * self.limits.rms || row.iter().any(|z| f64::from(z.abs()) > self.limits.peak)
+            rms > 2.0 * self.limits.rms || row.iter().any(|&z| self.is_past_peak(z))
         };
         let off = z.rows().into_iter().filter(|&row| is_off(row)).count();
         self.test != Test::Finite && off > 0 && off as f64 <= (FEW_TOKENS * z.nrows() as f64).ceil()
+    }
+
+    /// Whether one element's z is more than rounding explains.
+    pub fn is_past_peak(&self, z: f32) -> bool {
+        f64::from(z.abs()) > self.limits.peak
     }
 
     /// `(x − expected)/σ`, 0 where there is no σ and infinite where `x` is not finite.
