@@ -9,8 +9,7 @@ use super::attention::attention;
 use super::bug::{Bug, Bugs, Description, boxed};
 use super::key_heads;
 use crate::diagnose::clues::Clues;
-use crate::diagnose::fit::Target;
-use crate::diagnose::hypothesis::{Hypothesis, replay_exactly};
+use crate::diagnose::fit::{Target, left_by_head};
 use crate::replay::{Call, Step, Value};
 use crate::support::words::some_of;
 
@@ -56,13 +55,8 @@ fn best_by_head(clues: &Clues, candidates: Vec<HeadMap>) -> Result<HeadMap> {
         .collect();
     let mut least = vec![f64::INFINITY; best.sources.len()];
     for candidate in [best.clone()].into_iter().chain(candidates) {
-        let hypothesis = Hypothesis::new(Arc::new(candidate.clone()), vec![step.id]);
-        let value = &replay_exactly(clues.context, clues.probe(), &[&hypothesis])?[0];
-        for (head, left) in target
-            .by_head(value, least.len(), step.head_width())
-            .into_iter()
-            .enumerate()
-        {
+        let lefts = left_by_head(clues, &target, Arc::new(candidate.clone()), least.len())?;
+        for (head, left) in lefts.into_iter().enumerate() {
             if left < least[head] {
                 (least[head], best.sources[head]) = (left, candidate.sources[head]);
             }

@@ -8,8 +8,7 @@ use ndarray::{Array1, Axis};
 use super::attention::{attention, right_plan};
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::diagnose::clues::Clues;
-use crate::diagnose::fit::{Target, free};
-use crate::diagnose::hypothesis::{Hypothesis, replay_exactly};
+use crate::diagnose::fit::{Target, free, left_by_head};
 use crate::judge::UNEXPLAINED;
 use crate::replay::{Call, Step, Value, unit_roundoff};
 use crate::support::words::{numbered, some_of};
@@ -114,9 +113,7 @@ impl ByHead {
             let tried = Vec::from_iter(best.iter().map(|&(_, factor)| factors(factor)));
             for i in 0..tried[0].len() {
                 let bug = Self(tried.iter().map(|factors| factors[i]).collect());
-                let hypothesis = Hypothesis::new(Arc::new(bug), vec![step.id]);
-                let value = &replay_exactly(clues.context, clues.probe(), &[&hypothesis])?[0];
-                let left = target.by_head(value, heads, step.head_width());
+                let left = left_by_head(clues, &target, Arc::new(bug), heads)?;
                 for head in 0..heads {
                     if left[head] < best[head].0 {
                         best[head] = (left[head], tried[head][i]);

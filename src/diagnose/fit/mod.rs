@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::bugs::Bug;
 use super::clues::Clues;
 use super::confinement::{Confinement, Tokens};
 use super::costs::Costs;
@@ -305,4 +306,17 @@ impl Fitter<'_> {
                 (misfit, fit)
             }))
     }
+}
+
+/// The squared error that is left in each head, with `bug` in the checkpoint's own attention.
+pub fn left_by_head(
+    clues: &Clues,
+    target: &Target,
+    bug: Arc<dyn Bug>,
+    heads: usize,
+) -> Result<Vec<f64>> {
+    let step = clues.step();
+    let hypothesis = Hypothesis::new(bug, vec![step.id]);
+    let value = &replay_exactly(clues.context, clues.probe(), &[&hypothesis])?[0];
+    Ok(target.by_head(value, heads, step.head_width()))
 }
