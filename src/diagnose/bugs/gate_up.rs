@@ -4,9 +4,10 @@ use anyhow::Result;
 
 use super::bug::{Bug, Bugs, Description, all_or_one, boxed, who};
 use crate::judge::{Assessment, ReplayContext, relative_gap};
-use crate::reference::{NodeId, Op};
+use crate::reference::{Matrix, NodeId, Op};
 use crate::replay::{Call, Step, Value, put_columns, take_columns};
 
+pub const CAUSE: &str = "gate-up-swapped";
 /// Projections that are closer than this are one weight, loaded twice.
 const SAME: f64 = 0.05;
 
@@ -41,6 +42,16 @@ pub fn all(context: &ReplayContext, assessment: &Assessment) -> Result<Bugs> {
     Ok(boxed(ranks.map(|rank| Swapped { site, other, rank })))
 }
 
+/// `right`, with these of its columns taken from `wrong`.
+pub fn with_columns(right: &Value, columns: &[usize], wrong: &Matrix) -> Value {
+    let wrong = take_columns(wrong.view(), columns);
+    right.map(|right| {
+        let mut mixed = right.clone();
+        put_columns(mixed.view_mut(), columns, wrong.view());
+        mixed
+    })
+}
+
 struct Swapped {
     site: NodeId,
     other: NodeId,
@@ -50,7 +61,7 @@ struct Swapped {
 
 impl Bug for Swapped {
     fn cause(&self) -> &'static str {
-        "gate-up-swapped"
+        CAUSE
     }
 
     fn applies(&self, step: &Step) -> bool {
@@ -64,14 +75,8 @@ impl Bug for Swapped {
             return Ok(swapped);
         };
         let columns = &step.layout.columns[rank];
-        let mix = |(right, swapped): (Value, Value)| {
-            let wrong = take_columns(swapped.rank(rank).view(), columns);
-            right.map(|right| {
-                let mut mixed = right.clone();
-                put_columns(mixed.view_mut(), columns, wrong.view());
-                mixed
-            })
-        };
+        let mix =
+            |(right, swapped): (Value, Value)| with_columns(&right, columns, swapped.rank(rank));
         Ok(step.run(calls)?.into_iter().zip(swapped).map(mix).collect())
     }
 

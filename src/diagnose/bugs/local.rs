@@ -3,9 +3,10 @@
 use anyhow::Result;
 
 use super::bug::{Bug, Bugs, Description, all_or_one, boxed, who};
+use super::gate_up;
 use crate::model::shard::share;
 use crate::reference::{AxisKind, Matrix, Op};
-use crate::replay::{Call, Step, Value, put_columns, sum, take_columns};
+use crate::replay::{Call, Step, Value, sum};
 
 pub fn all(ranks: usize) -> Bugs {
     let masks = (all_or_one(ranks).filter(|_| ranks > 1))
@@ -82,7 +83,7 @@ struct GateUpSwapped(Option<usize>);
 
 impl Bug for GateUpSwapped {
     fn cause(&self) -> &'static str {
-        "gate-up-swapped"
+        gate_up::CAUSE
     }
 
     fn applies(&self, step: &Step) -> bool {
@@ -102,15 +103,7 @@ impl Bug for GateUpSwapped {
             return Ok(swapped);
         };
         let mix = |(right, swapped): (Value, Value)| {
-            right.map(|right| {
-                let mut mixed = right.clone();
-                put_columns(
-                    mixed.view_mut(),
-                    columns,
-                    take_columns(swapped.rank(0).view(), columns).view(),
-                );
-                mixed
-            })
+            gate_up::with_columns(&right, columns, swapped.rank(0))
         };
         Ok(step.run(calls)?.into_iter().zip(swapped).map(mix).collect())
     }
