@@ -39,6 +39,17 @@ pub fn put_columns(mut matrix: ArrayViewMut2<f32>, columns: &[usize], part: Arra
     }
 }
 
+/// Gives `x [R, C]` the rows of `other` that are `chosen`.
+pub fn replace_rows(x: &mut Matrix, other: &Matrix, chosen: impl Fn(usize) -> bool) {
+    for (i, mut row) in x
+        .axis_iter_mut(Axis(0))
+        .enumerate()
+        .filter(|(i, _)| chosen(*i))
+    {
+        row.assign(&other.row(i));
+    }
+}
+
 /// In row-major order. ndarray copies a block of columns an element at a time.
 pub fn copy(matrix: ArrayView2<f32>) -> Matrix {
     copy_with(matrix, |_, _| {})

@@ -23,7 +23,7 @@ pub use early_residual::EarlyResidual;
 pub use f32_pass::F32Pass;
 pub use jitter::unit_roundoff;
 pub use layout::{Layout, RowBias};
-pub use matrix::{as_slice, copy, in_place, put_columns, row_slices, take_columns};
+pub use matrix::{as_slice, copy, in_place, put_columns, replace_rows, row_slices, take_columns};
 pub use sample::{Rows, Sample};
 pub use step::{Call, Quantisation, Step, each_rank, ranking, sum};
 pub use value::Value;

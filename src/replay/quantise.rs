@@ -4,11 +4,8 @@
 //! events can be too rare for a few replays to meet, so every value that is near enough is moved in
 //! every rounded replay.
 
-use ndarray::Axis;
-
 use super::jitter::Jitter;
 use crate::quantisation::{Quantiser, Rounding, Scaled};
-use crate::reference::Matrix;
 
 /// The relative distance within which f32's own arithmetic decides the side.
 const IN_F32: f32 = 1.0 / (1 << 21) as f32;
@@ -59,16 +56,5 @@ impl Rounding for Boundaries {
         let phase = self.jitter.phase(x.value);
         let moved = quantiser.round(x.value + phase * band / 2.0);
         moved + ((above - below) / 2.0).copysign(phase.abs() - 0.5)
-    }
-}
-
-/// Gives `x [R, C]` the rows of `other` that are `chosen`.
-pub fn take_rows(x: &mut Matrix, other: &Matrix, chosen: impl Fn(usize) -> bool) {
-    for (i, mut row) in x
-        .axis_iter_mut(Axis(0))
-        .enumerate()
-        .filter(|(i, _)| chosen(*i))
-    {
-        row.assign(&other.row(i));
     }
 }

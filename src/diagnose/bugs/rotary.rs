@@ -8,7 +8,7 @@ use super::bug::{Bug, Bugs, Description, boxed};
 use crate::judge::{Assessment, ReplayContext};
 use crate::reference::Matrix;
 use crate::replay::backend::{AttentionPlan, Positions};
-use crate::replay::{Call, Step, Value};
+use crate::replay::{Call, Step, Value, replace_rows};
 use crate::support::dtype::Dtype;
 use crate::support::words::count;
 
@@ -240,14 +240,9 @@ fn turned_by(
         let given = [0, 1].map(|i| call.input(i, rank));
         let undone = turn(given).and_then(|[q, k]| step.backend.rotate(&back, [&q, &k]));
         let mut own = given[part].clone();
-        for (row, _) in rows[part]
-            .iter()
-            .enumerate()
-            .filter(|(_, is_wrong)| **is_wrong)
-        {
-            undone
-                .iter()
-                .for_each(|undone| own.row_mut(row).assign(&undone[part].row(row)));
+        if let Some(undone) = undone {
+            let is_wrong = |row: usize| rows[part].get(row) == Some(&true);
+            replace_rows(&mut own, &undone[part], is_wrong);
         }
         own
     };

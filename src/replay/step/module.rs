@@ -9,7 +9,8 @@ use crate::model::transformers::{Need, Pass, Request, ScaleChange, Transformers}
 use crate::quantisation::Role;
 use crate::reference::{Batch, Graph, Matrix, Op, Sequence};
 use crate::replay::jitter::Jitter;
-use crate::replay::quantise::{Boundaries, take_rows};
+use crate::replay::matrix::replace_rows;
+use crate::replay::quantise::Boundaries;
 use crate::replay::value::Value;
 use crate::support::dtype::Dtype;
 
@@ -65,7 +66,7 @@ impl<'a> Step<'a> {
                     plain.quantisation.scheme.cache = None;
                     let plain = plain.ask(&pass, &inputs, call.jitter, None, None)?;
                     let positions = self.sequence().ids.ncols();
-                    take_rows(&mut value, &plain, |row| {
+                    replace_rows(&mut value, &plain, |row| {
                         row % positions < self.batch.prefill
                     });
                 }

@@ -12,7 +12,8 @@ use crate::quantisation::{Cache, Manner, Quantiser, Role, Scheme};
 use crate::reference::{Matrix, Op, Placement};
 use crate::replay::backend::{CachePlan, Weight};
 use crate::replay::jitter::{Jitter, unit_roundoff};
-use crate::replay::quantise::{Boundaries, take_rows};
+use crate::replay::matrix::replace_rows;
+use crate::replay::quantise::Boundaries;
 
 /// A run's scheme, and what the trace shows of one operation.
 #[derive(Clone, Copy, Default)]
@@ -142,7 +143,7 @@ impl<'a> Step<'a> {
             };
             let mut x = plain.clone();
             quantiser.apply(&mut x, stored, |row| pass(row).unwrap_or(0), &boundaries);
-            take_rows(&mut x, &plain, |row| {
+            replace_rows(&mut x, &plain, |row| {
                 spared.is_some_and(|spared| spared.get(row) == Some(&true))
             });
             Arc::new(x)

@@ -7,7 +7,8 @@ use crate::quantisation::{Exactly, Role};
 use crate::reference::Matrix;
 use crate::replay::backend::plan::{AttentionPlan, CachePlan};
 use crate::replay::jitter::Jitter;
-use crate::replay::quantise::{Boundaries, take_rows};
+use crate::replay::matrix::replace_rows;
+use crate::replay::quantise::Boundaries;
 
 /// Of `q`, `k` and `v` as they were `given`, and as they are once `rotated`.
 pub fn attend(
@@ -32,7 +33,7 @@ pub fn attend(
     if cache.cache.spares_prompt {
         let queries = q.nrows() / plan.visible.nrows();
         let plain = attention::attend(plan, rotated, jitter);
-        take_rows(&mut result, &plain, |row| row % queries < cache.prefill);
+        replace_rows(&mut result, &plain, |row| row % queries < cache.prefill);
     }
     result
 }
