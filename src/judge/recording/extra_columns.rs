@@ -90,14 +90,14 @@ pub fn drop_all(
         };
         let (name, group) = (record.name.clone(), graph.nodes[id].group);
         if group > 1 {
-            let held: usize = record.widths().map(|(_, width)| width).sum();
+            let held = record.total_width();
             if let Some((widths, kept)) = layouts.get(&axis.kind) {
                 drop_padded_key_heads(trace, record, axis, group, widths, kept)?;
             } else {
                 drop_copies(trace, record, axis, group, ranks)?;
                 dropped
                     .repeated
-                    .extend((held > record.widths().map(|(_, width)| width).sum()).then_some(name));
+                    .extend((held > record.total_width()).then_some(name));
             }
         } else if let Some(kept) = patterns.get(&key(record, axis)) {
             keep(record, axis, kept);

@@ -42,6 +42,11 @@ impl Record {
             .map(|(rank, pieces)| (*rank, pieces[0].shape[2]))
     }
 
+    /// The widths of all ranks that recorded it, added up.
+    pub fn total_width(&self) -> usize {
+        self.widths().map(|(_, width)| width).sum()
+    }
+
     /// A rank's pieces; none if it did not record it.
     pub fn of(&self, rank: usize) -> &[Piece] {
         let own = self.ranks.iter().find(|(other, _)| *other == rank);

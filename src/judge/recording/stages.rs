@@ -126,7 +126,7 @@ fn last_stage_alone(graph: &Graph, records: &[Option<Record>], trace: &Trace) ->
     let is_complete = |(id, record): (usize, &Record)| {
         let (node, section) = (&graph.nodes[id], graph.section(id));
         (section.stack, section.block) != (0, Some(0))
-            && record.widths().map(|(_, width)| width).sum::<usize>() >= node.width
+            && record.total_width() >= node.width
             && (node.placement != Placement::Partial || size > 1)
     };
     let fits =

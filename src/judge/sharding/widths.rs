@@ -243,9 +243,7 @@ fn implied_ranks<'a>(
         };
         shards.clone().all(fits)
     };
-    let is_short = |(record, axis): (&Record, Axis)| {
-        record.widths().map(|(_, width)| width).sum::<usize>() < axis.width()
-    };
+    let is_short = |(record, axis): (&Record, Axis)| record.total_width() < axis.width();
     let most = shards
         .clone()
         .map(|(_, axis)| axis.units)
@@ -263,7 +261,6 @@ fn refuse_other_model<'a>(
     shards: impl Iterator<Item = (&'a Record, Axis)> + Clone,
     ranks: usize,
 ) -> Result<()> {
-    let total = |record: &Record| record.widths().map(|(_, width)| width).sum::<usize>();
     for kind in [AxisKind::Heads, AxisKind::Hidden, AxisKind::Vocabulary] {
         let mut of_kind = shards
             .clone()
@@ -273,15 +270,16 @@ fn refuse_other_model<'a>(
             continue;
         };
         let is_foreign = |(record, axis): (&Record, Axis)| {
+            let total = record.total_width();
             // A split that loses its remainder loses less than one unit for each rank.
-            let is_far_short = total(record) + ranks * axis.unit_width <= axis.width();
-            is_far_short || (total(record) > axis.width() && !is_padded(total(record), axis, ranks))
+            let is_far_short = total + ranks * axis.unit_width <= axis.width();
+            is_far_short || (total > axis.width() && !is_padded(total, axis, ranks))
         };
         if of_kind.all(is_foreign) {
             bail!(
                 "{} is {} wide over {ranks} rank(s), and this model's is {}, as is every checkpoint like it, so {OTHER_MODEL}. If the engine pads, cuts or gathers this tensor, record it at the model's width on all ranks, or leave it out",
                 record.name,
-                total(record),
+                record.total_width(),
                 axis.width()
             );
         }
