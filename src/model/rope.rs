@@ -59,6 +59,18 @@ pub enum Scaling {
     },
 }
 
+impl Scaling {
+    /// The one factor of a scaling that has one.
+    pub fn factor_mut(&mut self) -> Option<&mut f64> {
+        match self {
+            Self::Linear { factor } | Self::Llama3 { factor, .. } | Self::Yarn { factor, .. } => {
+                Some(factor)
+            }
+            Self::None | Self::LongRope { .. } => None,
+        }
+    }
+}
+
 /// What a family makes of the rotary settings.
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {

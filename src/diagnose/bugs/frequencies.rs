@@ -81,15 +81,6 @@ fn rope<'a>(step: &Step<'a>) -> Result<&'a Rope> {
     attention(step)?.rope.as_ref().context("it has no rotation")
 }
 
-fn factor(scaling: &mut Scaling) -> Option<&mut f64> {
-    match scaling {
-        Scaling::Linear { factor }
-        | Scaling::Llama3 { factor, .. }
-        | Scaling::Yarn { factor, .. } => Some(factor),
-        _ => None,
-    }
-}
-
 impl Wrong {
     fn plan(self, step: &Step) -> Result<AttentionPlan> {
         let (mut attention, mut rope) = (attention(step)?.clone(), rope(step)?.clone());
@@ -104,7 +95,7 @@ impl Wrong {
         match (self, &mut rope.scaling) {
             (Self::Theta { theta, .. }, _) => rope.theta = theta,
             (Self::Factor(used) | Self::FactorAndMagnitude(used), scaling) => {
-                factor(scaling).into_iter().for_each(|own| *own = used)
+                scaling.factor_mut().into_iter().for_each(|own| *own = used)
             }
             (Self::OtherFactors, Scaling::LongRope { short, long, .. }) => {
                 std::mem::swap(short, long)
@@ -186,7 +177,7 @@ impl Bug for Wrong {
             let is_long = matches!(rope.scaling, Scaling::LongRope { .. });
             match *self {
                 Self::Unscaled => rope.scaling != Scaling::None,
-                Self::Factor(_) => factor(&mut rope.scaling.clone()).is_some(),
+                Self::Factor(_) => rope.scaling.clone().factor_mut().is_some(),
                 Self::FactorAndMagnitude(_) => matches!(rope.scaling, Scaling::Yarn { .. }),
                 Self::OtherFactors => is_long,
                 // LongRoPE has a factor for each of the model's own pairs, and no more.
@@ -255,7 +246,7 @@ impl Bug for Wrong {
             Self::Factor(used) | Self::FactorAndMagnitude(used) => format!(
                 "scales its rotary frequencies by a factor of {}; the model's is {}",
                 free::in_words(used),
-                free::in_words(factor(&mut scaling).map_or(1.0, |right| *right))
+                free::in_words(scaling.factor_mut().map_or(1.0, |right| *right))
             ),
             Self::OtherFactors => {
                 "takes LongRoPE's long factors for its short ones, or the reverse".to_owned()

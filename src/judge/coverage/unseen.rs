@@ -58,12 +58,7 @@ impl Bug {
                     (Self::ThetaDoubled, _) => rope.theta *= 2.0,
                     (_, Scaling::None) => return None,
                     (Self::ScalingIgnored, scaling) => *scaling = Scaling::None,
-                    (
-                        Self::FactorQuartered,
-                        Scaling::Linear { factor }
-                        | Scaling::Llama3 { factor, .. }
-                        | Scaling::Yarn { factor, .. },
-                    ) => *factor /= 4.0,
+                    (Self::FactorQuartered, scaling) => *scaling.factor_mut()? /= 4.0,
                     _ => return None,
                 }
             }
