@@ -14,7 +14,7 @@ use super::statistics::Comparator;
 use super::variations::spared_rows;
 use super::walk::Walk;
 use crate::model::{Model, Reading, Wanted};
-use crate::outcome::{Report, Status, Verdict};
+use crate::outcome::{Report, Status};
 use crate::quantisation::Scheme;
 use crate::reference::{self, Axis, NodeId};
 use crate::replay::backend::Cpu;
@@ -228,11 +228,7 @@ pub fn judge_excerpt(
             report.coverage.operations_judged = stretch.filter(|&id| id <= graph.logits()).count();
         }
     }
-    report.verdict = match (report.findings.is_empty(), is_judged) {
-        (false, _) => Verdict::Diverged,
-        (true, false) => Verdict::Inconclusive,
-        (true, true) => Verdict::Consistent,
-    };
+    report.verdict = findings::verdict(&report.findings, is_judged);
     Ok(report)
 }
 

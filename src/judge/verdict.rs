@@ -13,7 +13,7 @@ use super::sharding::Sharding;
 use super::walk::Walk;
 use super::{audit, declared, drift, tokens};
 use crate::model::Model;
-use crate::outcome::{Report, Status, Verdict};
+use crate::outcome::{Report, Status};
 use crate::reference::{self, Graph};
 use crate::support::dtype::Precision;
 use crate::support::layers::Layers;
@@ -89,11 +89,7 @@ pub fn judge(
     report
         .findings
         .extend(disagreement.as_ref().map(findings::disagreement));
-    report.verdict = match (report.findings.is_empty(), report.doubts.is_empty()) {
-        (false, _) => Verdict::Diverged,
-        (true, false) => Verdict::Inconclusive,
-        (true, true) => Verdict::Consistent,
-    };
+    report.verdict = findings::verdict(&report.findings, report.doubts.is_empty());
     Ok(report)
 }
 

@@ -325,3 +325,12 @@ pub fn checkpoint(
             .collect(),
     }
 }
+
+/// With no finding, the verdict rests on whether enough was judged.
+pub fn verdict(findings: &[Finding], is_conclusive: bool) -> Verdict {
+    match (findings.is_empty(), is_conclusive) {
+        (false, _) => Verdict::Diverged,
+        (true, false) => Verdict::Inconclusive,
+        (true, true) => Verdict::Consistent,
+    }
+}

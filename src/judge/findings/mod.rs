@@ -9,7 +9,7 @@ mod quantisation;
 pub use closeup::of as closeup;
 pub use entries::{
     Explain, RANKS_DISAGREE, Suspect, TOKENS, UNEXPLAINED, blank, checkpoint, disagreement,
-    suspect, wrong_tokens, wrong_values,
+    suspect, verdict, wrong_tokens, wrong_values,
 };
 pub use extent::wrong_lines;
 pub use notes::of as notes;
