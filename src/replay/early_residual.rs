@@ -36,8 +36,8 @@ impl OpOverride for EarlyResidual {
         id == self.first || id == self.add
     }
 
-    fn reads_residual(&self) -> bool {
-        true
+    fn extra_input(&self, graph: &Graph, id: NodeId) -> Option<NodeId> {
+        graph.section(id).residual
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {

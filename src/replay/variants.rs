@@ -51,14 +51,9 @@ pub type Adjust<'a> = dyn Fn(&Arc<Matrix>) -> Arc<Matrix> + 'a;
 pub trait OpOverride: Sync {
     fn replaces(&self, id: NodeId) -> bool;
 
-    /// Whether its calls need the section's residual, as one more input.
-    fn reads_residual(&self) -> bool {
-        false
-    }
-
     /// The earlier node that its calls at `id` need as one more input.
-    fn extra_input(&self, graph: &Graph, id: NodeId) -> Option<NodeId> {
-        graph.section(id).residual.filter(|_| self.reads_residual())
+    fn extra_input(&self, _graph: &Graph, _id: NodeId) -> Option<NodeId> {
+        None
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>>;
