@@ -14,5 +14,5 @@ mod tests;
 pub use cache::{Cache, Role, RotationRounding};
 pub use grid::Grid;
 pub use names::{activations, cache};
-pub use quantiser::{Exactly, Quantiser, Rounding, Rule, Scaled, Span};
+pub use quantiser::{Exactly, Quantiser, Rounding, Rule, Scaled, Span, VLLM_FLOOR};
 pub use scheme::{Activations, Manner, Requantisation, Scheme};

@@ -60,11 +60,14 @@ pub struct Scaled {
     pub is_exact: bool,
 }
 
+/// vLLM's least `amax` of a dynamic FP8 scale.
+pub const VLLM_FLOOR: f32 = 1.0 / 512.0;
+
 /// The two steps in which correct engines differ.
 pub trait Rounding {
-    /// The least `amax` of a dynamic FP8 scale. This is vLLM's.
+    /// The least `amax` of a dynamic FP8 scale.
     fn floor(&self) -> f32 {
-        1.0 / 512.0
+        VLLM_FLOOR
     }
 
     fn round(&self, quantiser: &Quantiser, x: Scaled) -> f32 {

@@ -5,7 +5,7 @@
 //! every rounded replay.
 
 use super::jitter::Jitter;
-use crate::quantisation::{Quantiser, Rounding, Scaled};
+use crate::quantisation::{Quantiser, Rounding, Scaled, VLLM_FLOOR};
 
 /// The relative distance within which f32's own arithmetic decides the side.
 const IN_F32: f32 = 1.0 / (1 << 21) as f32;
@@ -24,7 +24,7 @@ pub struct Boundaries {
 impl Rounding for Boundaries {
     fn floor(&self) -> f32 {
         // vLLM's, DeepSeek's, and none.
-        [1.0 / 512.0, 1e-4, 0.0][self.jitter.at(20).choose(3)]
+        [VLLM_FLOOR, 1e-4, 0.0][self.jitter.at(20).choose(3)]
     }
 
     fn round(&self, quantiser: &Quantiser, x: Scaled) -> f32 {

@@ -143,7 +143,7 @@ pub fn all_or_one(ranks: usize) -> impl Iterator<Item = Option<usize>> {
 pub fn who(step: &Step, rank: Option<usize>) -> (Vec<usize>, String) {
     match rank {
         Some(rank) => (vec![rank], format!("Rank {}", step.global_rank(rank))),
-        None if step.ranks() == 1 => (vec![0], "The engine".to_owned()),
+        None if step.ranks() == 1 => (vec![0], Description::ENGINE.to_owned()),
         None => ((0..step.ranks()).collect(), "Every rank".to_owned()),
     }
 }

@@ -10,6 +10,9 @@ use crate::reference::{Op, Placement};
 use crate::replay::backend::Norm;
 use crate::replay::{Call, Replay, Step, Value};
 
+pub const WHOLE_ROW: &str =
+    "The norm needs the whole row: do not shard it, or all-reduce its sum of squares.";
+
 pub fn all(context: &ReplayContext, assessment: &Assessment) -> Result<Bugs> {
     let width = context.graph.nodes[0].width;
     // The usual sizes of a kernel's block of threads, and plain fractions of the row.
@@ -127,10 +130,7 @@ impl Bug for PartialNorm {
 
     fn describe(&self, step: &Step) -> Description {
         let (covered, advice) = match self.channels {
-            Channels::OwnShare => (
-                "the rank's own share".to_owned(),
-                "The norm needs the whole row: do not shard it, or all-reduce its sum of squares.",
-            ),
+            Channels::OwnShare => ("the rank's own share".to_owned(), WHOLE_ROW),
             Channels::Last(size) => (
                 format!("the last {size}"),
                 "Check that the norm's kernel adds up its blocks of channels, and does not overwrite one with the next.",

@@ -4,6 +4,7 @@ use anyhow::Result;
 use ndarray::{Axis, s};
 
 use super::bug::{Bug, Bugs, Description, boxed};
+use super::norm::WHOLE_ROW;
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::free;
 use crate::diagnose::overflow::{self, F16_MAX};
@@ -147,7 +148,7 @@ impl Bug for Wrong {
             ),
             Self::Shards(parts) => (
                 format!("normalises each of {parts} shards of a row by its own mean square"),
-                "The norm needs the whole row: do not shard it, or all-reduce its sum of squares.",
+                WHOLE_ROW,
             ),
             Self::Overflow { .. } => (
                 format!(
