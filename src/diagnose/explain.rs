@@ -352,7 +352,11 @@ impl Diagnosis {
         match &outcome.fits[..] {
             [] => {
                 self.unexplained += 1;
-                if outcome.untried == 0 {
+                if fit::is_too_weak(clues) {
+                    finding.evidence.push(Evidence::Remark(
+                        "The error is too slight, on so long a stretch, to fit a cause to. Record more checkpoints before this one.".to_owned(),
+                    ));
+                } else if outcome.untried == 0 {
                     let is_thorough = self.unexplained <= THOROUGH_FINDINGS;
                     describe(context, assessment, finding, is_thorough)?;
                     self.show_keys(clues, None, finding)?;

@@ -99,11 +99,12 @@ impl Bug for GateUpSwapped {
             jitter: call.jitter,
         };
         let swapped = step.run(&calls.iter().map(swap).collect::<Vec<_>>())?;
-        let Some(columns) = self.0.map(|rank| &step.layout.columns[rank]) else {
+        let Some(rank) = self.0 else {
             return Ok(swapped);
         };
+        let columns = &step.layout.columns[rank];
         let mix = |(right, swapped): (Value, Value)| {
-            gate_up::with_columns(&right, columns, swapped.rank(0))
+            gate_up::with_columns(&right, columns, swapped.rank(rank))
         };
         Ok(step.run(calls)?.into_iter().zip(swapped).map(mix).collect())
     }

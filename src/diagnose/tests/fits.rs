@@ -33,7 +33,7 @@ const FITTED: &[(&str, usize, &str, &str)] = &[
     (",rope_theta=10000", 1, "rope-frequencies:variant=theta,theta=500", "rope_theta of 500; the model's is 10000"),
     ("", 1, "qk-permutation", "its rotation does not match"),
     (",bias=true", 2, "missing-bias:weight=v_proj", "does not add model.layers.0.self_attn.v_proj.bias"),
-    ("", 1, "norm-epsilon:value=0.5", "an epsilon of 0.5;"),
+    ("", 1, "norm-epsilon:value=2", "an epsilon of 2;"),
     ("", 1, "norm-offset", "too large by 1"),
     ("", 3, "partial-norm:variant=shards", "each of 3 shards"),
     ("", 1, "wrong-weight:weight=up_proj,from=1@model.layers.0", "model.layers.1.mlp.up_proj.weight"),
@@ -67,6 +67,19 @@ fn free_parts_are_fitted_from_a_complete_trace_and_named_from_block_outputs() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn a_slight_error_is_fitted_only_near_its_site() {
+    let dump = Dump::of(llama("", 1, "norm-epsilon:value=0.5"));
+    assert!(mistake(&dump.first_finding()).contains("an epsilon of 0.5;"));
+    let far = dump.keep(|name, _| is_block(name)).first_finding();
+    assert_eq!(far.cause, "unexplained");
+    let evidence = Vec::from_iter(far.evidence.iter().map(ToString::to_string));
+    assert!(
+        matches!(&evidence[..], [only] if only.contains("too slight")),
+        "{evidence:?}"
+    );
 }
 
 #[test]
