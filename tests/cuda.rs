@@ -190,9 +190,9 @@ fn ranks_take_gpus_in_turn() {
         let machine = [("STANDIN_GPUS", "3"), ("STANDIN_POOLS", pools)];
         let output = run(&standin, &format!("{QUICK} --tp 5 --device cuda"), &machine);
         report(&output, "consistent");
-        // The first is also opened once before the run.
+        // The first is also opened once before the run, and once for replay's products.
         let contexts = [0, 1, 2].map(|gpu| count(&standin, &format!("context on GPU {gpu}")));
-        assert_eq!(contexts, [3, 2, 1]);
+        assert_eq!(contexts, [4, 2, 1]);
     }
 }
 
@@ -345,7 +345,7 @@ fn gpu_check_passes_healthy_kernels_and_fails_a_broken_one() {
         assert_eq!(output.status.code(), Some(code), "{text}");
         assert!(lines.iter().all(|line| text.contains(line)), "{text}");
     };
-    check(Standin::new(), 0, &["ms a token", "43 passed, 0 failed"]);
+    check(Standin::new(), 0, &["ms a token", "44 passed, 0 failed"]);
     let broken = Standin::with_broken_kernel("add.cu", "+ b[i]", "+ 1.05f * b[i]");
     let failures = [
         "FAILED   self-test",
