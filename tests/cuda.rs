@@ -190,7 +190,7 @@ fn ranks_take_gpus_in_turn() {
         let machine = [("STANDIN_GPUS", "3"), ("STANDIN_POOLS", pools)];
         let output = run(&standin, &format!("{QUICK} --tp 5 --device cuda"), &machine);
         report(&output, "consistent");
-        // The first is also opened once before the run, and once for replay's products.
+        // The first is also opened once before the run, and once to see that replay can use it.
         let contexts = [0, 1, 2].map(|gpu| count(&standin, &format!("context on GPU {gpu}")));
         assert_eq!(contexts, [4, 2, 1]);
     }

@@ -20,12 +20,18 @@ def test_each_set_has_twenty_reports_of_its_own():
     assert reports >= CAUSES.keys()
 
 
+# The report is of one constant that an engine does not round.
+ROUNDING_ALONE = {"ggml-org/llama.cpp#21451"}
+
+
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.report)
 def test_a_bug_changes_its_trace_by_more_than_rounding(entry, tmp_path):
     twins = entry.run(tmp_path)
     rounding = torch.finfo(STORAGE[entry.setup.precision]).eps / 2
     assert twins.healthy.is_finite()
-    assert max(twins.changed().values()) > 10 * rounding
+    change = max(twins.changed().values())
+    assert change > 0
+    assert (change > 10 * rounding) == (entry.report not in ROUNDING_ALONE)
 
 
 @pytest.mark.parametrize(
