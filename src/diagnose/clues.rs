@@ -10,7 +10,8 @@ use ndarray::Array2;
 use super::costs;
 use super::passes::{Pass, Passes};
 use super::patterns::Region;
-use crate::judge::{Assessment, ReplayContext, wrong_lines};
+use crate::judge::{Assessment, Comparator, ReplayContext, wrong_lines};
+use crate::outcome::Status;
 use crate::reference::{NodeId, Op};
 use crate::replay::{Recorded, Replay, Step, Value};
 
@@ -67,6 +68,19 @@ impl<'c> Clues<'c> {
     pub fn values(&self, ids: &[NodeId]) -> Result<Vec<Value>> {
         let resolve = |&id: &NodeId| Ok(Replay::exact().resolve(self.context, id)?.remove(0));
         ids.iter().map(resolve).collect()
+    }
+
+    /// Whether the next checkpoint is wrong too, replayed from this one as the engine has it.
+    pub fn is_next_wrong(&self) -> Result<bool> {
+        let context = self.context;
+        let mut later = self.assessment.id + 1..context.graph.nodes.len();
+        match later.find(|&id| context.is_comparable(id)) {
+            Some(next) if context.has_weights(next) => {
+                let assessment = Comparator::new(context, None).assess(context, next)?;
+                Ok(assessment.status() == Some(Status::Wrong))
+            }
+            _ => Ok(false),
+        }
     }
 
     pub fn is_at_attention(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, Bugs, UnevenSplit, attention, mask, reduce, setting, unloaded};
+use super::bugs::{Bug, Bugs, UnevenSplit, norm, reduce, score_scale, setting, unloaded};
 use super::catalogue::{catalogue, seeds};
 use super::clues::Clues;
 use super::confinement::Confinement;
@@ -13,7 +13,9 @@ use super::describe::describe;
 use super::hypothesis::Hypothesis;
 use super::naming::{leave_open, name};
 use super::search::{self, Fit, Outcome};
-use super::{experts, fit, not_finite, overflow, scopes, selection, unreduced, weighed, when};
+use super::{
+    experts, fit, not_finite, overflow, rivals, scopes, selection, unreduced, weighed, when,
+};
 use crate::judge::{self, Assessment, Comparator, ReplayContext, Suspect, Test};
 use crate::outcome::{Evidence, Finding, Status};
 use crate::reference::{NodeId, Op};
@@ -212,6 +214,14 @@ impl Diagnosis {
         Ok(outcome)
     }
 
+    /// These bugs at each of their places, the likeliest first.
+    fn seeded(&self, clues: &Clues, bugs: &Bugs) -> Vec<Hypothesis> {
+        let placed = |bug| self.placed(clues.context, clues.assessment, bug);
+        let mut seeds = Vec::from_iter(bugs.iter().flat_map(placed));
+        seeds.sort_by_key(|(rarity, _)| *rarity);
+        seeds.into_iter().map(|(_, seed)| seed).collect()
+    }
+
     /// Fits the bugs that have free parts, and confines those that were tried, to complete `outcome`.
     fn fit(&mut self, clues: &Clues, outcome: &mut Outcome) -> Result<()> {
         let (context, assessment) = (clues.context, clues.assessment);
@@ -221,13 +231,7 @@ impl Diagnosis {
             outcome.untried += 1;
             return Ok(());
         }
-        let bugs = seeds(clues)?;
-        let mut seeds = Vec::from_iter(
-            bugs.iter()
-                .flat_map(|bug| self.placed(context, assessment, bug)),
-        );
-        seeds.sort_by_key(|(rarity, _)| *rarity);
-        let seeds = seeds.into_iter().map(|(_, seed)| seed).collect();
+        let seeds = self.seeded(clues, &seeds(clues)?);
         let leads = std::mem::take(&mut outcome.leads);
         let fitted = fit::fit(clues, leads, seeds, self.budget_of_fits.min(self.effort))?;
         self.budget_of_fits -= fitted.spent;
@@ -292,14 +296,10 @@ impl Diagnosis {
             }
         }
         let context = redealt.as_ref().unwrap_or(context);
-        let has = |fit: &Fit, cause: &str| fit.hypothesis.bug.cause() == cause;
-        // The stretch of an incomplete all-reduce is a free part too.
-        if fit::is_too_weak(clues) {
-            outcome.fits.retain(|fit| !has(fit, unreduced::CAUSE));
-        }
+        rivals::drop_weak(clues, &mut outcome.fits);
         if outcome.fits.is_empty() {
             self.fit(clues, &mut outcome)?;
-        } else if outcome.fits.iter().all(|fit| has(fit, unreduced::CAUSE)) {
+        } else if outcome.fits.iter().all(|fit| fit.is(unreduced::CAUSE)) {
             // It may be all of the buffer, in some passes.
             outcome
                 .leads
@@ -311,6 +311,11 @@ impl Diagnosis {
                 let tokens = fit.hypothesis.confinement.tokens.as_ref();
                 tokens.is_none_or(|tokens| !tokens.splits_a_pass)
             });
+            outcome.fits.extend(fits);
+        } else if outcome.fits.iter().all(|fit| fit.is(norm::PARTIAL)) {
+            // Before cross-attention, a norm's factor only scales the queries.
+            let seeds = self.seeded(clues, &score_scale::seeds(clues)?);
+            let fits = fit::fit(clues, Vec::new(), seeds, self.effort)?.fits;
             outcome.fits.extend(fits);
         }
         // A cause of its own says more, and each setting means building the model anew.
@@ -324,17 +329,12 @@ impl Diagnosis {
             (outcome.fits, outcome.untried) = (fits, 0);
             finding.evidence.push(remark);
         }
-        // Each says no more than a rival that fits as well: a stretch that is fitted to the data can
-        // cover the whole buffer.
-        let sees_padding = outcome
-            .fits
-            .iter()
-            .any(|fit| has(fit, attention::MASK_IGNORED));
-        let wider = sees_padding.then_some(mask::CAUSE);
-        for cause in [setting::CAUSE, unreduced::CAUSE].into_iter().chain(wider) {
-            if outcome.fits.len() > 1 {
-                (outcome.fits).retain(|fit| fit.hypothesis.bug.cause() != cause);
-            }
+        rivals::drop_wider(&mut outcome.fits);
+        if rivals::may_be_deferred(clues, &outcome.fits)? {
+            finding.evidence.push(Evidence::Remark(
+                "Each rank holds its own partial sum here. The all-reduce may come later, but the next checkpoint is wrong as well: mend that first.".to_owned(),
+            ));
+            return Ok(());
         }
         for Fit { hypothesis, .. } in &outcome.fits {
             self.known

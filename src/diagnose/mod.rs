@@ -21,6 +21,7 @@ mod overflow;
 mod overview;
 mod passes;
 mod patterns;
+mod rivals;
 mod scopes;
 mod search;
 mod selection;

@@ -22,6 +22,12 @@ pub struct Fit {
     pub distance: f64,
 }
 
+impl Fit {
+    pub fn is(&self, cause: &str) -> bool {
+        self.hypothesis.bug.cause() == cause
+    }
+}
+
 #[derive(Default)]
 pub struct Outcome {
     /// The closest of each cause, closest first.

@@ -79,7 +79,7 @@ OWN = {
     "residual apart": {"update never added": Mistake(argument(1, torch.zeros_like), RESIDUALS)},
     "permuted qk": {
         "rotation not permuted": Mistake(
-            unpermuted_rotation, ATTENTIONS, "rotate", cause="rope-position"
+            unpermuted_rotation, ATTENTIONS, "rotate", cause="qk-permutation"
         )
     },
     "folded norm": {"norm's weight applied twice": Mistake(weight_twice, NORMS)},

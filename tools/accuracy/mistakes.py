@@ -43,6 +43,8 @@ class Mistake:
     """What difftest should call it."""
     setting: str | None = None
     """A pattern for the setting of the config of which it may be just another value."""
+    alike: tuple[str, str] | None = None
+    """A cause that can compute exactly the same, and a pattern for its mistake where it does."""
 
     def draw(self, rng: random.Random, config: Config, world_size: int) -> Bug:
         """A bug at a random site. Each kind of operation is as likely as another."""

@@ -163,7 +163,11 @@ MUTATIONS = {
         argument(0, lambda q: q * q.shape[-1] ** -0.5), family="t5"
     ),
     "scores not scaled": _scale(argument(0, lambda q: q * q.shape[-1] ** 0.5), family="llama"),
-    "k and v swapped": Mistake(keys_for_values, ATTENTIONS),
+    "k and v swapped": Mistake(
+        keys_for_values,
+        ATTENTIONS,
+        alike=("wrong-weight", r"\.[kv](_proj)?\.weight, and the reverse"),
+    ),
     "no causal mask": Mistake(
         argument(4, torch.ones_like),
         rf"^(decoder|model).*{SELF_ATTENTIONS}",
@@ -215,7 +219,9 @@ MUTATIONS = {
     "clamping": Mistake(clamped, f"{PROJECTIONS}|{ALL_REDUCES}|{RESIDUALS}|{ACTIVATIONS}"),
     "zeroed stretch": Mistake(zeroed_stretch, f"{PROJECTIONS}|{NORMS}|{RESIDUALS}", ranks="one"),
     "batch rows swapped": Mistake(_rolled(0), ""),
-    "positions shifted": Mistake(_rolled(1), ""),
+    "positions shifted": Mistake(
+        _rolled(1), "", alike=("stale-buffer", "(next|previous) pass's values")
+    ),
     "embedding scaled by d_model^0.5": Mistake(
         lambda call, _rng: call.result() * call.args[1].shape[1] ** 0.5, EMBEDDINGS
     ),

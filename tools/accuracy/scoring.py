@@ -20,6 +20,8 @@ class Truth:
     """Where that checkpoint is in another form: the next that it changes, which count as well."""
     setting: str | None = None
     """A pattern for the one setting that `config-setting` may rightly be given for."""
+    alike: tuple[str, str] | None = None
+    """A cause that computes exactly the same, if its mistake matches this pattern."""
 
 
 @dataclass
@@ -47,9 +49,9 @@ class Score:
 
 def _wrong_name(finding: dict[str, Any], truth: Truth) -> str | None:
     cause, given, candidates = truth.cause, finding["cause"], finding.get("candidates", [])
-    if given == "config-setting" and truth.setting:
-        is_its_setting = re.search(truth.setting, finding["explanation"]["mistake"])
-        given = cause if is_its_setting else given
+    for other, pattern in [("config-setting", truth.setting), truth.alike or (None, None)]:
+        if given == other and pattern and re.search(pattern, finding["explanation"]["mistake"]):
+            return None
     if given in (cause, UNEXPLAINED) or (given == "ambiguous" and cause in candidates):
         return None
     return f"{' or '.join(candidates) or given} at {finding['checkpoint']}"

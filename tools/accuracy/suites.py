@@ -253,7 +253,7 @@ def _simulated(
     require(precision != "f16" or (twin.is_finite() and trace.is_finite()))
     names = thinned(model.config.checkpoints(), mistake.level, rng)
     truth = _truth(mistake.cause, bug.site, names, model, (trace, twin))
-    view = View(mistake.level, names, replace(truth, setting=mistake.setting))
+    view = View(mistake.level, names, replace(truth, setting=mistake.setting, alike=mistake.alike))
     where = {"site": bug.site, "operation": operation(bug.site), "change": max(sizes)}
     return Trial(kind, "simulator", model, trace, [view], where | asdict(style))
 
@@ -312,7 +312,9 @@ def layouts(kinds: list[str], draw: Draw) -> Trial:
     for level in ("complete", rng.choice(["hooks", "hooks", "blocks", "logits"])):
         names = _shown(model, trace, layout, level, rng)
         truth = _layout_truth(mistake.cause, names, other_forms, twins)
-        views.append(View(level, names, replace(truth, setting=mistake.setting)))
+        views.append(
+            View(level, names, replace(truth, setting=mistake.setting, alike=mistake.alike))
+        )
     where = {"bug": name, "site": bug.site, "change": max(sizes)}
     return Trial(kind, "simulator", model, trace, views, where | asdict(style), layout)
 

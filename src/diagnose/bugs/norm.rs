@@ -10,6 +10,7 @@ use crate::reference::{Op, Placement};
 use crate::replay::backend::Norm;
 use crate::replay::{Call, Replay, Step, Value};
 
+pub const PARTIAL: &str = "partial-norm";
 pub const WHOLE_ROW: &str =
     "The norm needs the whole row: do not shard it, or all-reduce its sum of squares.";
 
@@ -93,7 +94,7 @@ struct PartialNorm {
 
 impl Bug for PartialNorm {
     fn cause(&self) -> &'static str {
-        "partial-norm"
+        PARTIAL
     }
 
     fn applies(&self, step: &Step) -> bool {

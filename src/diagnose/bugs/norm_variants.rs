@@ -4,7 +4,7 @@ use anyhow::Result;
 use ndarray::{Axis, s};
 
 use super::bug::{Bug, Bugs, Description, boxed};
-use super::norm::WHOLE_ROW;
+use super::norm::{PARTIAL, WHOLE_ROW};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::free;
 use crate::diagnose::overflow::{self, F16_MAX};
@@ -50,7 +50,7 @@ impl Bug for Wrong {
             Self::Epsilon(_) => "norm-epsilon",
             Self::Offset(_) => "norm-offset",
             Self::Factor(_) => UNEXPLAINED,
-            Self::Shards(_) => "partial-norm",
+            Self::Shards(_) => PARTIAL,
             Self::Overflow { .. } => overflow::CAUSE,
         }
     }

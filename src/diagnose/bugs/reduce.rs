@@ -9,6 +9,7 @@ use crate::reference::{Graph, Matrix, NodeId, Op, kinds};
 use crate::replay::{Call, Step, Value, each_rank, sum};
 
 pub const MISSING: &str = "missing-all-reduce";
+pub const DROPPED: &str = "dropped-rank";
 
 pub fn all(ranks: usize) -> Bugs {
     if ranks == 1 {
@@ -44,7 +45,7 @@ impl Bug for Sum {
             Self::Missing(_) | Self::OnlyOn(_) => MISSING,
             Self::Doubled => "double-all-reduce",
             Self::Averaged => "averaged-all-reduce",
-            Self::Dropped(_) => "dropped-rank",
+            Self::Dropped(_) => DROPPED,
         }
     }
 

@@ -9,8 +9,7 @@ use ndarray::s;
 use super::bug::{Bug, Bugs, Description, boxed};
 use crate::diagnose::clues::Clues;
 use crate::diagnose::fit::free;
-use crate::judge::{Comparator, UNEXPLAINED, wrong_lines};
-use crate::outcome::Status;
+use crate::judge::{UNEXPLAINED, wrong_lines};
 use crate::reference::{Matrix, Op};
 use crate::replay::{Call, Step, Value};
 
@@ -56,16 +55,7 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
 /// Whether the checkpoint is a norm that the engine did not go on from as it is. A norm whose weight
 /// is folded into the next layer has no gain either, and a bug in that layer hides the proof.
 fn may_be_folded(clues: &Clues) -> Result<bool> {
-    let (context, id) = (clues.context, clues.assessment.id);
-    let next = (id + 1..context.graph.nodes.len()).find(|&next| context.is_comparable(next));
-    let is_norm = matches!(clues.step().node().op, Op::RmsNorm { .. });
-    let Some(next) = next.filter(|&next| is_norm && context.has_weights(next)) else {
-        return Ok(false);
-    };
-    Ok(Comparator::new(context, None)
-        .assess(context, next)?
-        .status()
-        == Some(Status::Wrong))
+    Ok(matches!(clues.step().node().op, Op::RmsNorm { .. }) && clues.is_next_wrong()?)
 }
 
 fn zeroed(value: &Value, columns: Range<usize>) -> Value {

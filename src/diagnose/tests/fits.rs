@@ -42,6 +42,7 @@ const FITTED: &[(&str, usize, &str, &str)] = &[
     ("", 1, "head-order:variant=swapped,first=0,second=4,steps=cached", "head 4 in place of 0"),
     ("", 2, "mask-ignored:rank=1", "only on rank 1"),
     ("", 3, "averaged-all-reduce:steps=cached", "only in cached steps"),
+    ("", 3, "missing-all-reduce:rank=1,steps=cached", "Rank 1 keeps its own partial sum"),
     ("", 2, "vocab-mask:rank=0", "Rank 0"),
 ];
 

@@ -34,6 +34,13 @@ def test_a_wrong_name_counts_in_any_finding():
     assert result.wrong_names == ["wrong-shard at b"]
 
 
+def test_a_cause_that_computes_the_same_is_no_wrong_name():
+    truth = Truth("unexplained", "a", [1], alike=("wrong-weight", "k for v"))
+    for mistake, wrong in [("k for v", []), ("q for v", ["wrong-weight at a"])]:
+        named = finding("wrong-weight", explanation={"mistake": mistake})
+        assert scored(named, truth=truth).wrong_names == wrong
+
+
 def test_a_setting_is_a_right_name_only_if_it_is_the_bugs_own():
     truth = Truth("unexplained", "a", [1], setting="_eps")
     for setting, wrong in [("rms_norm_eps", []), ("rope_theta", ["config-setting at a"])]:

@@ -1,0 +1,43 @@
+//! Which of the hypotheses that fit a checkpoint may be named.
+
+use anyhow::Result;
+
+use super::bugs::{attention, mask, reduce, setting};
+use super::clues::Clues;
+use super::search::Fit;
+use super::{fit, unreduced};
+use crate::reference::Op;
+
+/// Drops those that chance explains. The stretch of an incomplete all-reduce is a free part too, and
+/// so is the choice of a weight and its slice.
+pub fn drop_weak(clues: &Clues, fits: &mut Vec<Fit>) {
+    if fit::is_too_weak(clues) {
+        fits.retain(|fit| !fit.is(unreduced::CAUSE) && !fit.hypothesis.bug.picks_weights());
+    }
+}
+
+/// Drops each that says no more than a rival which fits as well.
+pub fn drop_wider(fits: &mut Vec<Fit>) {
+    let has = |fits: &[Fit], cause| fits.iter().any(|fit| fit.is(cause));
+    // A rank that alone lacks all the others' terms has kept its own.
+    if has(fits, reduce::MISSING) {
+        fits.retain(|fit| !fit.is(reduce::DROPPED) || fit.hypothesis.confinement.ranks.is_none());
+    }
+    let wider = has(fits, attention::MASK_IGNORED).then_some(mask::CAUSE);
+    // A stretch that is fitted to the data can cover the whole buffer.
+    for cause in [setting::CAUSE, unreduced::CAUSE].into_iter().chain(wider) {
+        if fits.len() > 1 {
+            fits.retain(|fit| !fit.is(cause));
+        }
+    }
+}
+
+/// Whether the partial sums that fit may be reduced later. The next checkpoint would tell, but it does
+/// not follow from them, and so has a bug of its own.
+pub fn may_be_deferred(clues: &Clues, fits: &[Fit]) -> Result<bool> {
+    let is_on_all_ranks = clues.assessment.wrong().count() == clues.context.ranks();
+    Ok(clues.step().node().op == Op::AllReduce
+        && is_on_all_ranks
+        && fits.iter().any(|fit| fit.is(reduce::MISSING))
+        && clues.is_next_wrong()?)
+}
