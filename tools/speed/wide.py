@@ -1,13 +1,8 @@
 """The rows at the widths of Llama 3. Each runs once, since each takes a minute or more."""
 
-import re
-import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-from safetensors import safe_open
-from safetensors.torch import save_file
 
 from .bench import Bench, Command
 from .results import Measured, Results, Target, prompts
@@ -15,19 +10,12 @@ from .results import Measured, Results, Target, prompts
 SCRIPT = [sys.executable, str(Path(__file__).with_name("wide_script.py"))]
 TOKENS = 2048
 FAULT = "gate-up-swapped"
-BLOCK_OUTPUTS = re.compile(
-    r"(model\.layers\.\d+|model\.embed_tokens|lm_head|\w+_(ids|mask))(@\d+)?"
-)
 
 
 def _keep_block_outputs(trace: Path, thinned: Path) -> Path:
-    shutil.copytree(trace, thinned)
-    for path in thinned.glob("rank*/*.safetensors"):
-        with safe_open(path, "pt") as file:
-            names = filter(BLOCK_OUTPUTS.fullmatch, file.keys())
-            kept = {name: file.get_tensor(name).clone() for name in names}
-            metadata = file.metadata()
-        save_file(kept, path, metadata)
+    # PyTorch stays out of this process, whose size every child's peak would inherit.
+    script = Path(__file__).with_name("block_outputs.py")
+    Command([sys.executable, str(script), str(trace), str(thinned)]).run(offline=True)
     return thinned
 
 
