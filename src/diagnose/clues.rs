@@ -70,17 +70,20 @@ impl<'c> Clues<'c> {
         ids.iter().map(resolve).collect()
     }
 
-    /// Whether the next checkpoint is wrong too, replayed from this one as the engine has it.
+    /// The next checkpoint that is compared.
+    pub fn next(&self) -> Option<NodeId> {
+        let mut later = self.assessment.id + 1..self.context.graph.nodes.len();
+        later.find(|&id| self.context.is_comparable(id))
+    }
+
+    /// Whether that is wrong too, replayed from this one as the engine has it.
     pub fn is_next_wrong(&self) -> Result<bool> {
         let context = self.context;
-        let mut later = self.assessment.id + 1..context.graph.nodes.len();
-        match later.find(|&id| context.is_comparable(id)) {
-            Some(next) if context.has_weights(next) => {
-                let assessment = Comparator::new(context, None).assess(context, next)?;
-                Ok(assessment.status() == Some(Status::Wrong))
-            }
-            _ => Ok(false),
-        }
+        let Some(next) = self.next().filter(|&next| context.has_weights(next)) else {
+            return Ok(false);
+        };
+        let assessment = Comparator::new(context, None).assess(context, next)?;
+        Ok(assessment.status() == Some(Status::Wrong))
     }
 
     pub fn is_at_attention(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, Bugs, UnevenSplit, norm, reduce, score_scale, setting, unloaded};
+use super::bugs::{Bug, Bugs, UnevenSplit, norm, reduce, score_scale, setting, stale, unloaded};
 use super::catalogue::{catalogue, seeds};
 use super::clues::Clues;
 use super::confinement::Confinement;
@@ -231,7 +231,12 @@ impl Diagnosis {
             outcome.untried += 1;
             return Ok(());
         }
-        let seeds = self.seeded(clues, &seeds(clues)?);
+        let mut bugs = seeds(clues)?;
+        // A wrong input may not be what the engine went on from, and the rest would look stale.
+        if (assessment.stretch.starts.iter()).any(|start| self.wrong.contains(start)) {
+            bugs.retain(|bug| bug.cause() != stale::CAUSE);
+        }
+        let seeds = self.seeded(clues, &bugs);
         let leads = std::mem::take(&mut outcome.leads);
         let fitted = fit::fit(clues, leads, seeds, self.budget_of_fits.min(self.effort))?;
         self.budget_of_fits -= fitted.spent;
@@ -332,7 +337,7 @@ impl Diagnosis {
         rivals::drop_wider(&mut outcome.fits);
         if rivals::may_be_deferred(clues, &outcome.fits)? {
             finding.evidence.push(Evidence::Remark(
-                "Each rank holds its own partial sum here. The all-reduce may come later, but the next checkpoint is wrong as well: mend that first.".to_owned(),
+                "Each rank holds its own partial sum here. The all-reduce may come later, and the next checkpoint does not tell. Mend any other finding first.".to_owned(),
             ));
             return Ok(());
         }

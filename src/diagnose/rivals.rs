@@ -32,12 +32,20 @@ pub fn drop_wider(fits: &mut Vec<Fit>) {
     }
 }
 
-/// Whether the partial sums that fit may be reduced later. The next checkpoint would tell, but it does
-/// not follow from them, and so has a bug of its own.
+/// Whether the partial sums that fit may be reduced later. The next checkpoint does not rule that out
+/// if it has a bug of its own, or if the ranks agree on it.
 pub fn may_be_deferred(clues: &Clues, fits: &[Fit]) -> Result<bool> {
-    let is_on_all_ranks = clues.assessment.wrong().count() == clues.context.ranks();
-    Ok(clues.step().node().op == Op::AllReduce
-        && is_on_all_ranks
-        && fits.iter().any(|fit| fit.is(reduce::MISSING))
-        && clues.is_next_wrong()?)
+    let ranks = clues.context.ranks();
+    if clues.step().node().op != Op::AllReduce
+        || clues.assessment.wrong().count() < ranks
+        || !fits.iter().any(|fit| fit.is(reduce::MISSING))
+    {
+        return Ok(false);
+    }
+    let Some(next) = clues.next() else {
+        return Ok(false);
+    };
+    let shards = clues.context.recording.shards(next)?;
+    let agree = shards.len() == ranks && shards.iter().all(|own| own.values == shards[0].values);
+    Ok(agree || clues.is_next_wrong()?)
 }

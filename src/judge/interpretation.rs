@@ -15,7 +15,7 @@ use crate::outcome::Status;
 use crate::quantisation::Scheme;
 use crate::reference::{self, Batch, Graph, NodeId};
 use crate::replay::resources;
-use crate::support::dtype::Precision;
+use crate::support::dtype::{Dtype, Precision};
 use crate::trace::Trace;
 
 /// A hybrid model may have its first attention this far in.
@@ -38,6 +38,8 @@ pub struct Interpretation {
     pub form: Form,
     /// Without one, it is the variant of the declared scheme that fits.
     pub scheme: Option<Scheme>,
+    /// The engine never rounds a dequantised weight, as a kernel that scales its sums does not.
+    pub has_exact_weights: bool,
     /// What it takes for granted that the trace does not show.
     pub doubts: Vec<String>,
 }
@@ -63,12 +65,16 @@ impl<'a> Subject<'a> {
         &self,
         recording: &'a Recording,
         scheme: Option<Scheme>,
+        has_exact_weights: bool,
     ) -> Result<(ReplayContext<'a>, Formats)> {
         let inferred = Sharding::infer(recording)?;
         resources::for_judging(&recording.size())?;
         let declared = self.options.precision.or(self.trace.metadata.compute_dtype);
         let mut candidates =
             formats::candidates(recording, declared, scheme.unwrap_or(self.declared))?;
+        if has_exact_weights {
+            (candidates.iter_mut()).for_each(|formats| formats.weights = Dtype::F32);
+        }
         let context = |sharding, formats| self.context(recording, sharding, formats);
         if scheme.is_none() {
             let settled = quantisation::settle(&context(inferred.clone(), candidates[0]))?;
@@ -142,13 +148,28 @@ impl<'a> Subject<'a> {
                 return Ok(Some(other));
             }
         }
+        // Under one scale a weight takes few values, whose roundings do not average out.
+        if self.model.weights.is_quantised() && context.formats().weights != Dtype::F32 {
+            let formats = Formats {
+                weights: Dtype::F32,
+                ..context.formats()
+            };
+            let exact = self.context(context.recording, context.sharding.clone(), formats);
+            let status = Comparator::new(&exact, None)
+                .assess(&exact, wrong.id)?
+                .status();
+            if status == Some(Status::Ok) && Walk::new(exact).passes_through(wrong.id)? {
+                return Ok(Some(Interpretation {
+                    has_exact_weights: true,
+                    ..current.clone()
+                }));
+            }
+        }
         let found = match quantisation::refine(context, wrong)? {
             Some(scheme) => Some((scheme, None)),
             None => match undeclared::find(context, wrong)? {
                 Some((scheme, doubt)) => Some((scheme, Some(doubt))),
-                None => {
-                    quantisation::with_more_digits(context, wrong)?.map(|scheme| (scheme, None))
-                }
+                None => quantisation::with_more_digits(context, wrong)?,
             },
         };
         if let Some((scheme, doubt)) = found
@@ -176,8 +197,9 @@ impl<'a> Subject<'a> {
         {
             let graph = reference::graph(&config);
             let recording = self.recording(&graph, &current.form)?;
-            let first_wrong =
-                Walk::new(self.fit(&recording, Some(context.scheme))?.0).first_wrong()?;
+            let (fitted, _) =
+                self.fit(&recording, Some(context.scheme), current.has_exact_weights)?;
+            let first_wrong = Walk::new(fitted).first_wrong()?;
             if first_wrong.is_none_or(|id| id > wrong.id) {
                 return Ok(Some(Interpretation {
                     config,

@@ -74,6 +74,7 @@ pub fn judge(
                 config: model.config.clone(),
                 form,
                 scheme: None,
+                has_exact_weights: false,
                 doubts: Vec::new(),
             });
             loop {
@@ -155,7 +156,11 @@ fn judge_as(
         let run = without_checkpoints(model, trace, &graph, subject.options)?.run;
         return Ok(Break(Report::unjudged(run, doubt)));
     }
-    let (context, suggested) = subject.fit(&recording, interpretation.scheme)?;
+    let (context, suggested) = subject.fit(
+        &recording,
+        interpretation.scheme,
+        interpretation.has_exact_weights,
+    )?;
     let chosen = context.formats();
     let mut report = match conduct(
         Walk::new(context),

@@ -124,6 +124,8 @@ def int8_weights(call: Call, _rng: Random) -> Tensor:
 
 def counted_twice(call: Call, rng: Random) -> Tensor:
     partials = call.args[0]
+    # If the other ranks hold only padding, it would be `double-all-reduce`.
+    require(sum(bool(term.any()) for term in partials) > 1)
     return call.result() + partials[rng.randrange(len(partials))]
 
 

@@ -43,10 +43,10 @@ pub fn seeds(clues: &Clues) -> Bugs {
         Rule::Empty(1),
     ];
     let sized = (sizes.into_iter()).flat_map(|size| [Rule::Window(size), Rule::Chunks(size)]);
-    let missing = free::pieces(length, 6)
-        .into_iter()
-        .skip(1)
-        .map(Rule::Missing);
+    // A hidden key first shows at its own token, where another's key that gets no weight fits too.
+    let own = clues.first_column()..clues.first_column() + 1;
+    let pieces = free::pieces(length, 6).into_iter().skip(1);
+    let missing = pieces.chain([own]).map(Rule::Missing);
     let rules = fixed.into_iter().chain(sized).chain(missing);
     boxed(rules.map(|rule| Mask {
         rule,

@@ -16,6 +16,7 @@ use crate::outcome::Evidence;
 use crate::reference::{Graph, NodeId, Op};
 use crate::replay::{Call, Recorded, Replay, Step, Value, sum};
 
+pub const CAUSE: &str = "stale-buffer";
 /// The earlier tensors of the trace that the checkpoint's own values are compared with.
 const MOST_SOURCES: usize = 256;
 const WHOLE: Range<usize> = 0..usize::MAX;
@@ -207,7 +208,7 @@ impl Stale {
 
 impl Bug for Stale {
     fn cause(&self) -> &'static str {
-        "stale-buffer"
+        CAUSE
     }
 
     fn form(&self) -> &'static str {

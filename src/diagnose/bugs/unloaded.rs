@@ -47,7 +47,9 @@ pub fn seeds(clues: &Clues) -> Result<Bugs> {
         Op::Attend(attention) => Some(attention.heads),
         _ => None,
     });
-    let heads = (0..heads.max().unwrap_or(0)).map(EmptyHead);
+    let count = heads.max().unwrap_or(0);
+    let each = (0..count).map(|head| head..head + 1);
+    let heads = each.chain((count > 1).then_some(0..count)).map(EmptyHeads);
     let gains = boxed((!may_be_folded(clues)?).then_some(NoGain));
     Ok([boxed([MissingBias]), gains, boxed(seeds), boxed(heads)].concat())
 }
@@ -66,30 +68,38 @@ fn zeroed(value: &Value, columns: Range<usize>) -> Value {
     })
 }
 
-/// A head gives zeros. It has no name: unless its output is recorded, zeros in its weights do the same.
-struct EmptyHead(usize);
+/// Heads give zeros. That has no name: unless their output is recorded, zeros in their weights do the same.
+struct EmptyHeads(Range<usize>);
 
-impl Bug for EmptyHead {
+impl Bug for EmptyHeads {
     fn cause(&self) -> &'static str {
         UNEXPLAINED
     }
 
     fn form(&self) -> &'static str {
-        "empty head"
+        if self.0.len() == 1 {
+            "empty head"
+        } else {
+            "empty heads"
+        }
     }
 
     fn applies(&self, step: &Step) -> bool {
-        matches!(&step.node().op, Op::Attend(attention) if self.0 < attention.heads)
+        matches!(&step.node().op, Op::Attend(attention) if self.0.end <= attention.heads)
     }
 
     fn run(&self, step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
-        let columns = self.0 * step.head_width()..(self.0 + 1) * step.head_width();
+        let columns = self.0.start * step.head_width()..self.0.end * step.head_width();
         let emptied = |value| zeroed(value, columns.clone());
         Ok(step.run(calls)?.iter().map(emptied).collect())
     }
 
     fn describe(&self, step: &Step) -> Description {
-        Description::of_engine(step, format!("gets zeros from head {}", self.0), ADVICE)
+        Description::of_engine(
+            step,
+            format!("gets zeros from {}", free::span("head", &self.0)),
+            ADVICE,
+        )
     }
 }
 

@@ -20,6 +20,8 @@ const PROBES: usize = 4;
 const PROBES_OF_DIGITS: usize = 12;
 /// An engine with more digits shows about half of their mean effect, and one without shows none.
 const LEAST_REALISED: f64 = 0.15;
+/// Few values of a short run are near a boundary, so a share between the two shows neither.
+const MOST_UNREALISED: f64 = 0.05;
 /// A way must leave at most this share of the error to replace the usual one.
 pub(super) const CLOSER: f64 = 0.9;
 /// And this share, to be taken up at a wrong checkpoint or without having been declared.
@@ -290,8 +292,11 @@ pub fn refine(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Sche
 
 /// That adds noise, so the values must speak for it. An engine with more digits than it records
 /// sometimes crosses the boundary that is nearest, and one without them never does. Another
-/// quantiser looks alike, so those are tried first.
-pub fn with_more_digits(context: &ReplayContext, wrong: &Assessment) -> Result<Option<Scheme>> {
+/// quantiser looks alike, so those are tried first. It comes with a doubt if the values say little.
+pub fn with_more_digits(
+    context: &ReplayContext,
+    wrong: &Assessment,
+) -> Result<Option<(Scheme, Option<String>)>> {
     let is_sharp = |step: &Step| (0..step.node().inputs.len()).any(|i| step.takes_as_recorded(i));
     if !(wrong.stretch.nodes.iter()).any(|&id| is_sharp(&context.step(id))) {
         return Ok(None);
@@ -303,8 +308,13 @@ pub fn with_more_digits(context: &ReplayContext, wrong: &Assessment) -> Result<O
     let mut ids = spread_probes(context, PROBES_OF_DIGITS, is_sharp);
     ids.extend((!ids.contains(&wrong.id)).then_some(wrong.id));
     let with = context.quantising(other);
-    let is_shown = realised(context, &with, &ids)? > LEAST_REALISED;
-    Ok((is_shown && count_wrong(&with, &[wrong.id])? == 0).then_some(other))
+    let share = realised(context, &with, &ids)?;
+    let doubt = (share <= LEAST_REALISED).then(|| format!(
+        "{} is right only if the engine quantises more digits than it records, and too few values tell: use a longer prompt.",
+        context.name(wrong.id)
+    ));
+    let fits = share > MOST_UNREALISED && count_wrong(&with, &[wrong.id])? == 0;
+    Ok(fits.then_some((other, doubt)))
 }
 
 /// The share that the engine shows of the change from one exact replay to another: the slope of

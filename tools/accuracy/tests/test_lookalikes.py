@@ -10,13 +10,20 @@ import pytest
 RUNS = {
     "catalogue-1231-98": "one of hundreds of wrong shards fits a slight error by chance",
     "catalogue-1231-179": "a partial norm before cross-attention acts as a scale of its scores",
+    "layouts-1232-65": "a residual that is kept apart looks like a stale buffer",
+    "llama-catalogue-1232-37": "another request's key that gets no weight acts as a hidden one",
     "llama-layouts-1231-195": "a deferred reduction looks missing where another bug follows it",
+    "llama-layouts-1232-12": "so does one that is small beside the residual",
+    "llama-layouts-1232-147": "an update that is never added acts as a cache of zeros",
+    "llama-quantised-1232-137": "weights that are never rounded act as another scale",
+    "llama-quantised-1232-252": "they are a healthy run's too",
+    "llama-quantised-1232-457": "digits that are not recorded act as another rounding of keys",
     "llama-catalogue-2727-67": "a fitted part removes a slight error far from its site",
 }
 
 
 @pytest.mark.skipif("DIFFTEST" not in os.environ, reason="needs the binary in DIFFTEST")
-def test_none_is_wrongly_named():
+def test_none_is_a_false_alarm_or_wrongly_named():
     command = [
         sys.executable,
         "-m",
