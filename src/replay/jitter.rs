@@ -151,6 +151,11 @@ impl Jitter {
         }
     }
 
+    /// What is left of a value, on average, once it is cut off.
+    pub fn kept_share(&self) -> f32 {
+        1.0 - self.shrink
+    }
+
     /// What some roundings in the run's format (`narrow`) and in f32 (`wide`) add to a value of
     /// the given size. It is a function of `x`.
     #[inline]

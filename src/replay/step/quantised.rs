@@ -165,10 +165,16 @@ impl<'a> Step<'a> {
         let Some(quantised) = self.quantised(inputs) else {
             return self.linear(inputs, weight);
         };
-        let inputs = quantised
-            .iter()
-            .zip(inputs)
-            .map(|(x, (_, jitter))| (x.view(), *jitter));
-        self.linear(&Vec::from_iter(inputs), weight)
+        let jitters = || inputs.iter().map(|(_, jitter)| *jitter);
+        let inputs = Vec::from_iter(quantised.iter().map(|x| x.view()).zip(jitters()));
+        let mut products = self.linear(&inputs, weight);
+        // A library rounds its products, but integer sums are scaled by the engine's own kernel.
+        let mut quantisers = (self.factors().into_iter()).filter_map(|x| self.input_quantiser(x));
+        if quantisers.any(|(quantiser, _)| !quantiser.grid.is_float()) {
+            for (product, jitter) in products.iter_mut().zip(jitters()) {
+                *product *= jitter.kept_share();
+            }
+        }
+        products
     }
 }

@@ -183,7 +183,7 @@ def test_fp8_weights_and_activations(script, quantised):
 def test_int8_weights_and_activations_raise_no_alarm(script, quantised):
     result = script(quantised("W8A8"), dtype="bfloat16")
     assert result["findings"] == []
-    assert result["quantisation"]["activations"] == "int8-token"
+    assert result["quantisation"]["activations"] == ["int8-token"]
 
 
 def test_a_compiled_model_gives_its_logits_alone(script, models):
