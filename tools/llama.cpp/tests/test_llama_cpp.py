@@ -117,12 +117,14 @@ def test_limits(tiny, tmp_path):
 
 
 def test_a_recording_that_fails_does_not_change_the_output(tiny, tmp_path):
-    def run():
-        ended = subprocess.run([RECORD, *tiny()[1]], cwd=tmp_path, capture_output=True, check=True)
-        return ended.stdout, ended.stderr
+    # The session file has every token, key and value. The printed text can lose its end at exit.
+    def run(session):
+        command = [RECORD, *tiny()[1], "--prompt-cache", session, "--prompt-cache-all"]
+        ended = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+        return (tmp_path / session).read_bytes(), ended.stderr
 
-    (text, _), (again, errors) = run(), run()
-    assert text == again and b"holds an earlier run" in errors
+    (state, _), (again, errors) = run("first"), run("second")
+    assert state == again and b"holds an earlier run" in errors
     assert (tmp_path / "difftest-trace" / "rank0.done").exists()
 
 
