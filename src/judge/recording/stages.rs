@@ -38,9 +38,12 @@ impl Stages {
         };
         let mut blocks = holders(true);
         blocks.extend(holders(false));
-        let groups = match last_stage_alone(graph, records, trace) {
+        let seen = merge(blocks.values());
+        let size = last_stage_alone(graph, records, trace)
+            .or_else(|| size_by_shards(graph, records, trace).filter(|_| seen.len() == 1));
+        let groups = match size {
             Some(size) => consecutive(trace.world_size, size),
-            None => complete(merge(blocks.values()), trace.world_size),
+            None => complete(seen, trace.world_size),
         };
 
         let stage = |rank: &usize| groups.iter().position(|group| group.contains(rank));
@@ -132,6 +135,27 @@ fn last_stage_alone(graph: &Graph, records: &[Option<Record>], trace: &Trace) ->
     let fits =
         first > 0 && first.is_multiple_of(size) && (0..first).all(|rank| trace.has_rank(rank));
     (fits && later.clone().all(is_complete)).then_some(size)
+}
+
+/// The ranks of a stage, if the shards of fewer than all ranks add up to a block's whole tensor.
+/// Every rank must have left a file, and no value may be held across two stages.
+fn size_by_shards(graph: &Graph, records: &[Option<Record>], trace: &Trace) -> Option<usize> {
+    let mut records = (graph.nodes.iter().zip(records))
+        .filter_map(|(node, record)| Some((node, record.as_ref()?)));
+    let (_, whole) = records.clone().find(|(node, record)| {
+        graph.sections[node.section].block.is_some()
+            && node.placement == Placement::Split
+            && !node.is_derived()
+            && record.ranks.len() > 1
+            && record.total_width() == node.width
+    })?;
+    let size = whole.ranks.len();
+    let stage = |(rank, _): &(usize, _)| rank / size;
+    let fits = trace.world_size.is_multiple_of(size)
+        && (0..trace.world_size).all(|rank| trace.has_rank(rank))
+        && records
+            .all(|(_, record)| record.ranks.first().map(stage) == record.ranks.last().map(stage));
+    fits.then_some(size)
 }
 
 /// Joins the sets that share a rank.

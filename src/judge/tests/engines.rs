@@ -81,6 +81,20 @@ fn pipeline_stages() {
 }
 
 #[test]
+fn the_shards_of_one_stage_show_its_size() {
+    let is_kept = |name: &str, _| name.starts_with("model.layers.1.mlp") || name == "lm_head";
+    let thinned = |faults| {
+        let mut dump = in_two_stages(llama("", 4, faults), |rank| rank, &|rank| 4 + rank);
+        dump.metadata.world_size = Some(12);
+        let last = |name: &str, rank| (name.to_owned(), rank + 4 * usize::from(name == "lm_head"));
+        dump.keep(is_kept).moved(last)
+    };
+    assert_consistent(&thinned(&[]).judge());
+    let finding = thinned(&["dropped-rank:rank=1@model.layers.1.mlp"]).first_finding();
+    assert_eq!(finding.blamed_ranks, [5]);
+}
+
+#[test]
 fn sequence_parallelism() {
     let is_whole = |name: &str| {
         is_block(name)
