@@ -334,6 +334,7 @@ impl Diagnosis {
             (outcome.fits, outcome.untried) = (fits, 0);
             finding.evidence.push(remark);
         }
+        rivals::drop_if_lost(context, clues, &mut outcome.fits)?;
         rivals::drop_wider(&mut outcome.fits);
         if rivals::may_be_deferred(clues, &outcome.fits)? {
             finding.evidence.push(Evidence::Remark(

@@ -1,11 +1,15 @@
 //! Which of the hypotheses that fit a checkpoint may be named.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use super::bugs::{attention, mask, reduce, setting};
 use super::clues::Clues;
+use super::hypothesis::{distance, replay_exactly};
 use super::search::Fit;
 use super::{fit, unreduced};
+use crate::judge::ReplayContext;
 use crate::reference::Op;
 
 /// Drops those that chance explains. The stretch of an incomplete all-reduce is a free part too, and
@@ -14,6 +18,25 @@ pub fn drop_weak(clues: &Clues, fits: &mut Vec<Fit>) {
     if fit::is_too_weak(clues) {
         fits.retain(|fit| !fit.is(unreduced::CAUSE) && !fit.hypothesis.bug.picks_weights());
     }
+}
+
+/// Drops each that keeps a small part of a sum over ranks, if keeping none is closer.
+pub fn drop_if_lost(context: &ReplayContext, clues: &Clues, fits: &mut Vec<Fit>) -> Result<()> {
+    for fit in std::mem::take(fits) {
+        if fit.is(reduce::AVERAGED) || fit.is(reduce::DROPPED) {
+            let pair = [
+                &fit.hypothesis,
+                &fit.hypothesis.with(Arc::new(reduce::Lost)),
+            ];
+            let values = replay_exactly(context, clues.probe(), &pair)?;
+            let [own, lost] = [0, 1].map(|i| distance(clues.probe(), &values[i]));
+            if own.zip(lost).is_some_and(|(own, lost)| lost < own) {
+                continue;
+            }
+        }
+        fits.push(fit);
+    }
+    Ok(())
 }
 
 /// Drops each that says no more than a rival which fits as well.

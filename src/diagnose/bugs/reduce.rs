@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::bug::{Bug, Bugs, Description, all_or_one, boxed, in_words, who};
+use crate::judge::UNEXPLAINED;
 use crate::reference::{Graph, Matrix, NodeId, Op, kinds};
 use crate::replay::{Call, Step, Value, each_rank, sum};
 
 pub const MISSING: &str = "missing-all-reduce";
+pub const AVERAGED: &str = "averaged-all-reduce";
 pub const DROPPED: &str = "dropped-rank";
 
 pub fn all(ranks: usize) -> Bugs {
@@ -44,7 +46,7 @@ impl Bug for Sum {
         match self {
             Self::Missing(_) | Self::OnlyOn(_) => MISSING,
             Self::Doubled => "double-all-reduce",
-            Self::Averaged => "averaged-all-reduce",
+            Self::Averaged => AVERAGED,
             Self::Dropped(_) => DROPPED,
         }
     }
@@ -135,6 +137,28 @@ impl Bug for Sum {
 
     fn rarity(&self) -> usize {
         usize::from(matches!(self, Self::Missing(Some(_)) | Self::OnlyOn(_)))
+    }
+}
+
+/// A decoy: the sublayer's result is lost altogether, which any of its operations could do.
+pub struct Lost;
+
+impl Bug for Lost {
+    fn cause(&self) -> &'static str {
+        UNEXPLAINED
+    }
+
+    fn applies(&self, step: &Step) -> bool {
+        step.node().op == Op::AllReduce
+    }
+
+    fn run(&self, _step: &Step, calls: &[Call]) -> Result<Vec<Value>> {
+        let zeros = |call: &Call| Value::shared(Matrix::zeros(call.input(0, 0).dim()));
+        Ok(calls.iter().map(zeros).collect())
+    }
+
+    fn describe(&self, step: &Step) -> Description {
+        Description::of_engine(step, "loses the sublayer's result", "")
     }
 }
 

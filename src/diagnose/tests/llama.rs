@@ -156,3 +156,20 @@ fn another_rope_theta_is_named_with_both_values() {
         "{mistake}"
     );
 }
+
+#[test]
+fn a_lost_result_is_no_mean_over_many_ranks() {
+    let (model, last) = (
+        "tiny-llama,heads=8,kv_heads=8,d_kv=4,blocks=4",
+        "model.layers.3",
+    );
+    let cause = |dump: Dump| dump.keep(|name, _| name == last).first_finding().cause;
+
+    let mut healthy = Dump::of(case(model, 8, &[]));
+    let update = healthy.get("model.layers.3.mlp.down_proj", 0).clone();
+    let lost = healthy.edit(last, &Vec::from_iter(0..8), |x| *x -= &update);
+    assert_eq!(cause(lost), "unexplained");
+
+    let averaged = Dump::of(case(model, 8, &["averaged-all-reduce@model.layers.3.mlp"]));
+    assert_eq!(cause(averaged), "averaged-all-reduce");
+}
