@@ -20,6 +20,8 @@ NARROW_TYPES = (torch.bfloat16, torch.float16)
 F32_UNIT = 2.0**-20
 # One last place: rotary angles are large, and a few places would hide real errors in them.
 TABLE_UNIT = 2.0**-23
+# Temporaries of this size stay in cache. Larger ones take fresh pages, which the system must clear.
+CACHED_VALUES = 2**18
 
 # These pass values on unchanged, or pick among them.
 SELECTIONS = frozenset(
@@ -134,14 +136,24 @@ class Arithmetic:
             if jitter.unit <= F32_UNIT:
                 x.copy_(self._moved(x, F32_UNIT, 0.0))
         elif name in PRODUCTS:
-            x.copy_(self._moved_sums(x, jitter))
+            self._update(x, lambda rows: self._moved_sums(rows, jitter))
         elif name == "bmm" and jitter.sums_in_f16 and not (args[0] < 0).any():
             x.copy_(self._moved(self._summed_in_f16(*args), jitter.unit, jitter.floor))
         elif name == "index_add":
             dim, index = args[1:3]
             x.index_copy_(dim, index, self._moved(x.index_select(dim, index), jitter.unit, 0.0))
         else:
-            x.copy_(self._moved(x, jitter.unit, jitter.floor))
+            self._update(x, lambda rows: self._moved(rows, jitter.unit, jitter.floor))
+
+    def _update(self, x: Tensor, moved: Callable[[Tensor], Tensor]) -> None:
+        """In place, and on a CPU some rows at a time, each with the same random numbers."""
+        if x.numel() <= CACHED_VALUES or not (x.is_cpu and x.is_contiguous()):
+            x.copy_(moved(x))
+            return
+        state, width = self._random.getstate(), x.shape[-1]
+        for rows in x.view(-1, width).split(max(1, CACHED_VALUES // width)):
+            self._random.setstate(state)
+            rows.copy_(moved(rows))
 
     def _phase(self, x: Tensor) -> Tensor:
         """Where each value falls between two points of a grid, from -1 to 1.
