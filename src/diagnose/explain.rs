@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::bugs::{Bug, Bugs, UnevenSplit, norm, reduce, score_scale, setting, stale, unloaded};
+use super::bugs::{
+    Bug, Bugs, UnevenSplit, mask, norm, reduce, score_scale, setting, stale, unloaded,
+};
 use super::catalogue::{catalogue, seeds};
 use super::clues::Clues;
 use super::confinement::Confinement;
@@ -320,6 +322,15 @@ impl Diagnosis {
         } else if outcome.fits.iter().all(|fit| fit.is(norm::PARTIAL)) {
             // Before cross-attention, a norm's factor only scales the queries.
             let seeds = self.seeded(clues, &score_scale::seeds(clues)?);
+            let fits = fit::fit(clues, Vec::new(), seeds, self.effort)?.fits;
+            outcome.fits.extend(fits);
+        }
+        if let [only] = &outcome.fits[..]
+            && only.is(reduce::DROPPED)
+            && only.hypothesis.confinement.tokens.is_some()
+        {
+            // A rank's term is zero too where its mask leaves a query no key.
+            let seeds = self.seeded(clues, &mask::seeds_of_zeros(clues));
             let fits = fit::fit(clues, Vec::new(), seeds, self.effort)?.fits;
             outcome.fits.extend(fits);
         }

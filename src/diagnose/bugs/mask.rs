@@ -54,6 +54,15 @@ pub fn seeds(clues: &Clues) -> Bugs {
     }))
 }
 
+/// Hides every key of the wrong queries, which then get zeros.
+pub fn seeds_of_zeros(clues: &Clues) -> Bugs {
+    let last = clues.wrong.iter().map(|&(_, column)| column).max();
+    boxed(last.map(|last| Mask {
+        rule: Rule::Missing(0..last + 1),
+        passes: Arc::clone(&clues.passes),
+    }))
+}
+
 #[derive(Clone)]
 enum Rule {
     Window(usize),

@@ -10,6 +10,8 @@ import pytest
 RUNS = {
     "catalogue-1231-98": "one of hundreds of wrong shards fits a slight error by chance",
     "catalogue-1231-179": "a partial norm before cross-attention acts as a scale of its scores",
+    "catalogue-1234-182": "a mask that leaves a rank's query no key acts as a dropped rank",
+    "catalogue-1234-231": "so it does at two positions",
     "layouts-1232-65": "a residual that is kept apart looks like a stale buffer",
     "llama-catalogue-1232-37": "another request's key that gets no weight acts as a hidden one",
     "llama-layouts-1231-195": "a deferred reduction looks missing where another bug follows it",
