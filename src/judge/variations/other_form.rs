@@ -54,7 +54,7 @@ impl OtherForms {
         if id >= graph.head() || !wrong.comparisons.iter().all(is_finite) {
             return Ok(Sequel::Unknown);
         }
-        if is_reduced_later(context, wrong)? {
+        if is_reduced_later(context, wrong)? || self.is_folded_too(graph, wrong) {
             self.proved.insert(role(graph, id));
         }
         if !self.proved.contains(&role(graph, id)) && self.failures < MOST_FAILURES {
@@ -102,6 +102,18 @@ impl OtherForms {
             true => Sequel::OtherForm([id].into()),
             false => Sequel::Unknown,
         })
+    }
+
+    /// Whether it is a norm that is gross on every rank, in an engine that keeps another norm in
+    /// another form. Weights are folded for all of them, and a thin trace may not prove it for each.
+    fn is_folded_too(&self, graph: &Graph, wrong: &Assessment) -> bool {
+        let is_norm = |id: NodeId| {
+            let node = &graph.nodes[id];
+            matches!(node.op, Op::RmsNorm { .. }) && node.placement == Placement::Whole
+        };
+        is_norm(wrong.id)
+            && (wrong.comparisons.iter()).all(|c| is_gross(&c.view.observed, &c.expected))
+            && (0..wrong.id).any(|id| is_norm(id) && self.proved.contains(&role(graph, id)))
     }
 }
 
