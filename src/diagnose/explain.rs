@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::bugs::{
-    Bug, Bugs, UnevenSplit, mask, norm, reduce, score_scale, setting, stale, unloaded,
+    Bug, Bugs, UnevenSplit, mask, norm, norm_variants, reduce, score_scale, setting, stale,
+    unloaded,
 };
 use super::catalogue::{catalogue, seeds};
 use super::clues::Clues;
@@ -320,8 +321,10 @@ impl Diagnosis {
             });
             outcome.fits.extend(fits);
         } else if outcome.fits.iter().all(|fit| fit.is(norm::PARTIAL)) {
-            // Before cross-attention, a norm's factor only scales the queries.
-            let seeds = self.seeded(clues, &score_scale::seeds(clues)?);
+            // Before cross-attention, a norm's factor only scales the queries. An epsilon changes
+            // that factor too.
+            let rivals = [score_scale::seeds(clues)?, norm_variants::epsilons()].concat();
+            let seeds = self.seeded(clues, &rivals);
             let fits = fit::fit(clues, Vec::new(), seeds, self.effort)?.fits;
             outcome.fits.extend(fits);
         }

@@ -220,7 +220,9 @@ MUTATIONS = {
     "int8 weights": Mistake(int8_weights, PRODUCTS, step="weight"),
     "clamping": Mistake(clamped, f"{PROJECTIONS}|{ALL_REDUCES}|{RESIDUALS}|{ACTIVATIONS}"),
     "zeroed stretch": Mistake(zeroed_stretch, f"{PROJECTIONS}|{NORMS}|{RESIDUALS}", ranks="one"),
-    "batch rows swapped": Mistake(_rolled(0), ""),
+    "batch rows swapped": Mistake(
+        _rolled(0), "", alike=("kv-cache", "in place of the values at .* another request")
+    ),
     "positions shifted": Mistake(
         _rolled(1), "", alike=("stale-buffer", "(next|previous) pass's values")
     ),

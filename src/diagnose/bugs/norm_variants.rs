@@ -14,8 +14,11 @@ use crate::reference::{Matrix, Op, Placement};
 use crate::replay::backend::Norm;
 use crate::replay::{Call, Step, Value, each_rank};
 
+pub fn epsilons() -> Bugs {
+    boxed((-6..=2).map(|power| Wrong::Epsilon(10_f64.powi(power))))
+}
+
 pub fn seeds(clues: &Clues) -> Bugs {
-    let epsilons = (-6..=2).map(|power| Wrong::Epsilon(10_f64.powi(power)));
     let parts = std::collections::BTreeSet::from([clues.context.ranks(), 2, 4, 8]);
     let fixed = [
         Wrong::Epsilon(1e-12),
@@ -26,7 +29,8 @@ pub fn seeds(clues: &Clues) -> Bugs {
         Wrong::Overflow { of_sum: false },
         Wrong::Overflow { of_sum: true },
     ];
-    boxed((epsilons.chain(fixed)).chain(parts.into_iter().filter(|&n| n > 1).map(Wrong::Shards)))
+    let shards = parts.into_iter().filter(|&n| n > 1).map(Wrong::Shards);
+    [epsilons(), boxed(fixed), boxed(shards)].concat()
 }
 
 #[derive(Clone, Copy)]

@@ -20,6 +20,7 @@ use super::hypothesis::{Hypothesis, distance, replay_exactly};
 use super::search::{Fit, Outcome};
 use crate::judge::UNEXPLAINED;
 use crate::replay::{Recorded, Replay};
+use crate::support::dtype::Precision;
 pub use misfit::{Misfit, Target, is_fitted};
 
 /// The least likeness of a hypothesis to begin from, and of one to go on with after coarse strides.
@@ -123,10 +124,10 @@ pub fn is_too_weak(clues: &Clues) -> bool {
 /// a free part proves nothing.
 fn closest(clues: &Clues, mut proved: Vec<(Misfit, Fit)>) -> Vec<Fit> {
     let misfits = Vec::from_iter(proved.iter().map(|(misfit, _)| *misfit));
+    // In an f32 run replay's own rounding is as large as the engine's, and cannot rank two proofs.
+    let is_f32 = clues.context.precision == Precision::F32;
     proved.retain(|(misfit, _)| {
-        misfits
-            .iter()
-            .all(|other| other.is_copy() || misfit.ties(other))
+        is_f32 || (misfits.iter()).all(|other| other.is_copy() || misfit.ties(other))
     });
     proved.sort_by_key(|(_, fit)| {
         let Confinement { ranks, tokens } = &fit.hypothesis.confinement;
