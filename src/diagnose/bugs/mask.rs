@@ -17,6 +17,9 @@ use crate::support::words::count;
 
 pub const CAUSE: &str = "attention-mask";
 
+/// How many keys before the first wrong query are hidden one at a time, at attention's own result.
+const SINGLE_KEYS: usize = 64;
+
 pub fn seeds(clues: &Clues) -> Bugs {
     let sequences = clues.context.recording.batch.sequences.iter();
     let length = sequences.map(|own| own.ids.ncols()).max().unwrap_or(0);
@@ -44,9 +47,18 @@ pub fn seeds(clues: &Clues) -> Bugs {
     ];
     let sized = (sizes.into_iter()).flat_map(|size| [Rule::Window(size), Rule::Chunks(size)]);
     // A hidden key first shows at its own token, where another's key that gets no weight fits too.
-    let own = clues.first_column()..clues.first_column() + 1;
+    // One that gets little weight shows later, and a run around it hides keys that get much.
+    let column = clues.first_column();
+    let earlier = if attention(&clues.step()).is_ok() {
+        SINGLE_KEYS
+    } else {
+        0
+    };
+    let single = (column.saturating_sub(earlier)..=column)
+        .rev()
+        .map(|key| key..key + 1);
     let pieces = free::pieces(length, 6).into_iter().skip(1);
-    let missing = pieces.chain([own]).map(Rule::Missing);
+    let missing = pieces.chain(single).map(Rule::Missing);
     let rules = fixed.into_iter().chain(sized).chain(missing);
     boxed(rules.map(|rule| Mask {
         rule,
