@@ -93,6 +93,10 @@ pub fn drop_all(
             let held = record.total_width();
             if let Some((widths, kept)) = layouts.get(&axis.kind) {
                 drop_padded_key_heads(trace, record, axis, group, widths, kept)?;
+            } else if let Some(kept) = padded_copies(trace, record, axis, group, ranks)? {
+                keep(record, axis, &kept);
+                dropped.repeated.push(name.clone());
+                dropped.padded.push(name);
             } else {
                 drop_copies(trace, record, axis, group, ranks)?;
                 dropped
@@ -268,6 +272,35 @@ fn drop_copies(
     }
     keep(record, axis, &kept);
     Ok(())
+}
+
+/// The distinct heads of keys or values that are repeated for each query head and padded as the
+/// queries are, where no recorded query shows that padding. `None` unless their own zeros show it,
+/// and each rank is then left with just as many heads as its queries need.
+fn padded_copies(
+    trace: &Trace,
+    record: &Record,
+    axis: Axis,
+    group: usize,
+    ranks: usize,
+) -> Result<Option<Kept>> {
+    if record.ranks.len() != ranks || is_gathered(record, axis) || excess(record, axis) == 0 {
+        return Ok(None);
+    }
+    let Some(queries) = unpadded(trace, record, axis, ranks)? else {
+        return Ok(None);
+    };
+    let d = axis.unit_width;
+    let layout = Layout::contiguous(queries.iter().map(|heads| heads.len() * d), axis.width());
+    let mut kept = Kept::new();
+    for ((rank, pieces), heads) in record.ranks.iter().zip(queries) {
+        let own = distinct(trace, &pieces[0], axis, heads.into_iter())?;
+        if own.len() * d != layout.grouped(*rank, group, d).len() {
+            return Ok(None);
+        }
+        kept.push(own);
+    }
+    Ok(Some(kept))
 }
 
 /// Of keys or values whose queries, `widths` wide, are padded: a rank needs just the key/value heads

@@ -207,6 +207,31 @@ fn keys_and_values_repeated_for_each_query_head() {
 }
 
 #[test]
+fn repeated_values_show_their_own_padding() {
+    // Six query heads on four ranks, two a rank: each share is as wide as all key/value heads.
+    let values = "model.layers.1.self_attn.v_proj";
+    let thin = llama("", 4, &[]).keep(|name, _| name == values || name == "model.layers.0");
+    let padded = thin.edit_all(&["v_proj"], |x, rank| {
+        let (d, head) = (x.dim().2, x.clone());
+        match rank {
+            0 => x.append(Axis(2), head.view()).unwrap(),
+            1 => {}
+            _ => pad(x, d),
+        }
+    });
+    let report = padded.judge();
+    assert_consistent(&report);
+    assert!(report.notes.concat().contains("pads"), "{:?}", report.notes);
+
+    let wrong = padded.edit_all(&["v_proj"], |x, rank| {
+        *x *= if rank == 2 { 2.0 } else { 1.0 }
+    });
+    let finding = wrong.first_finding();
+    assert_eq!(finding.checkpoint.as_deref(), Some(values));
+    assert_eq!(finding.ranks, [2]);
+}
+
+#[test]
 fn a_residual_that_is_carried_beside_the_hidden_state() {
     let apart = |mut dump: Dump| {
         for ((name, rank), update) in dump.tensors.clone() {

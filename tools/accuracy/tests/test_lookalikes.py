@@ -17,6 +17,8 @@ RUNS = {
     "llama-layouts-1235-163": "in f32, rounding ranks a head of zeros below zeros in a weight",
     "layouts-1232-65": "a residual that is kept apart looks like a stale buffer",
     "llama-catalogue-1232-37": "another request's key that gets no weight acts as a hidden one",
+    "llama-catalogue-1236-94": "a hidden key acts as one that is overwritten in the cache",
+    "llama-healthy-1236-88": "padded copies of values are as wide as all of their heads",
     "llama-layouts-1231-195": "a deferred reduction looks missing where another bug follows it",
     "llama-layouts-1232-12": "so does one that is small beside the residual",
     "llama-layouts-1232-147": "an update that is never added acts as a cache of zeros",
