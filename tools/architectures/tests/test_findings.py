@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from architectures import runs, tiny
 
@@ -54,6 +54,25 @@ def test_a_wrong_choice_names_its_token_and_experts(difftest, model, tmp_path):
 def test_experts_in_another_order_are_no_bug(difftest, model, tmp_path):
     rerouted(model, lambda _logits, weights, ids: (weights.flip(1), ids.flip(1)))
     assert difftest.judge(runs.trace(model, tmp_path))["verdict"] == "consistent"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "consistent"), (1.03, "diverged")])
+def test_a_softmax_by_logarithms_is_rounding(difftest, tmp_path, factor, verdict):
+    folder = tiny.build("qwen3_moe", tmp_path / "model", norm_topk_prob=False)
+    weights = load_file(folder / "model.safetensors")
+    # Its errors grow with the logits.
+    weights[f"{MIXTURE}.gate.weight"] *= 4 / weights[f"{MIXTURE}.gate.weight"].norm(dim=1).mean()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    model = tiny.load(folder)
+
+    def by_logarithms(logits, _weights, ids):
+        return factor * (logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)).exp(), ids
+
+    rerouted(model, by_logarithms)
+    assert (
+        difftest.judge(runs.trace(model, tmp_path / "trace", lengths=(60, 50)))["verdict"]
+        == verdict
+    )
 
 
 @pytest.mark.parametrize("blocks_only", [False, True])

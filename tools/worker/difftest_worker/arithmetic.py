@@ -97,6 +97,7 @@ class Arithmetic:
         self._weight, self.device, self._jitter = weight, device, jitter
         self.is_rehearsal = is_rehearsal
         self.quantisers: Quantisers | None = None
+        self.is_routing = False
         self._random = random.Random(jitter.seed if jitter else 0)
 
     def operand(self, tensor: Tensor) -> Tensor:
@@ -139,6 +140,10 @@ class Arithmetic:
             self._update(x, lambda rows: self._moved_sums(rows, jitter))
         elif name == "bmm" and jitter.sums_in_f16 and not (args[0] < 0).any():
             x.copy_(self._moved(self._summed_in_f16(*args), jitter.unit, jitter.floor))
+        elif name == "_softmax" and self.is_routing:
+            x.copy_(
+                self._moved(self._softmax_by_logarithms(args[0], args[1], jitter), jitter.unit, 0.0)
+            )
         elif name == "index_add":
             dim, index = args[1:3]
             x.index_copy_(dim, index, self._moved(x.index_select(dim, index), jitter.unit, 0.0))
@@ -173,6 +178,14 @@ class Arithmetic:
     def _moved_table(self, x: Tensor, unit: float) -> Tensor:
         """The ones of a mask are exact in every format, and `1e4 · (1 - mask)` relies on that."""
         return torch.where(x.abs() == 1, x, self._moved(x, unit, 0.0))
+
+    def _softmax_by_logarithms(self, logits: Tensor, dim: int, jitter: Jitter) -> Tensor:
+        """`exp(x - logsumexp(x))`, whose errors grow with the logits.
+
+        A router needs only its chosen experts' weights, and may compute them so.
+        """
+        total = self._moved(logits.logsumexp(dim, keepdim=True), jitter.unit, 0.0)
+        return self._moved(logits - total, jitter.unit, 0.0).exp()
 
     def _summed_in_f16(self, weights: Tensor, values: Tensor) -> Tensor:
         """`[heads, queries, keys]` times `[heads, keys, D]`, key by key on a stretched grid."""

@@ -135,6 +135,7 @@ class Service:
         if quantises_inputs or quantises_cache:
             arithmetic.quantisers = Quantisers(self._channel, quantises_inputs, quantises_cache)
         wrong = partial(with_wrong_scales, self._held, scales) if scales else None
+        arithmetic.is_routing = node.is_routing
         rounds_all = node.is_routing or run["compute"] == "f32"
         value = found.program(name).run(
             found.model, given, arithmetic, rounds_all, experts.Rank(share, wrong)
